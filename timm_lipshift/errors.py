@@ -1,0 +1,9 @@
+"""The errors that users are meant to see."""
+
+
+class InputError(ValueError):
+    """Bad input: a config, a data set, an argument. The message names the cause."""
+
+
+class CertificationError(ValueError):
+    """A refusal to certify, because a certificate could be false. The message says why."""
