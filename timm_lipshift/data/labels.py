@@ -1,0 +1,50 @@
+"""Labels and class names as files store them."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from ..errors import InputError
+
+# Beyond this, unnamed labels are identifiers rather than positions.
+_MOST_UNNAMED_CLASSES = 100_000
+
+
+def index_names(names: Sequence[str]) -> tuple[torch.Tensor, tuple[str, ...]]:
+    """Labels and sorted classes, from each image's class name."""
+    classes = tuple(sorted(set(names)))
+    position = {name: index for index, name in enumerate(classes)}
+    return torch.tensor([position[name] for name in names], dtype=torch.int64), classes
+
+
+def as_vector(labels: np.ndarray, count: int, origin: str) -> np.ndarray:
+    if labels.shape not in ((count,), (count, 1)):
+        raise InputError(
+            f"{origin} has {count} images but labels of shape {labels.shape}. "
+            "Save one class number per image, not one-hot rows."
+        )
+    return labels.reshape(count)
+
+
+def read_labels(
+    labels: np.ndarray, classes: Sequence[str] | None, origin: str
+) -> tuple[torch.Tensor, tuple[str, ...]]:
+    """Check class numbers against `classes`. Without names, each number is its own name."""
+    if labels.dtype.kind == "U" and classes is None:
+        return index_names(labels.tolist())
+    if labels.dtype.kind not in "biuf" or (labels != np.floor(labels)).any():
+        raise InputError(f"{origin} has labels that are not whole numbers. Number the classes from 0.")
+    limit = _MOST_UNNAMED_CLASSES if classes is None else len(classes)
+    if labels.min() < 0 or labels.max() >= limit:
+        raise InputError(
+            f"{origin} has labels from {labels.min()} to {labels.max()}, outside 0..{limit - 1}. "
+            "Number the classes from 0, in the order of their names."
+        )
+    if classes is None:
+        classes = [str(number) for number in range(int(labels.max()) + 1)]
+    name, times = Counter(classes).most_common(1)[0]
+    if times > 1:
+        raise InputError(f"{origin} names {times} classes {name!r}. Give each class its own name.")
+    return torch.from_numpy(labels.astype(np.int64)), tuple(classes)

@@ -1,0 +1,103 @@
+"""The official CIFAR-10 and CIFAR-100 files, in their Python and binary versions."""
+
+import tarfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+import numpy as np
+import torch
+
+from ...errors import InputError
+from ..files import FileTree
+from ..image_set import ImageSet
+from ..labels import as_vector, read_labels
+from .safe_pickle import load_dict
+
+_IMAGE_BYTES = 3 * 32 * 32
+
+
+@dataclass(frozen=True)
+class _Version:
+    train: tuple[str, ...]
+    test: str
+    names: str
+    label_bytes: int = 0  # Before each image of a binary version; the class is the last of them.
+    key_prefix: str = ""  # Of the label keys in a Python version.
+
+    @property
+    def files(self) -> set[str]:
+        return {*self.train, self.test, self.names}
+
+
+_BATCHES = tuple(f"data_batch_{number}" for number in range(1, 6))
+_VERSIONS = (
+    _Version(_BATCHES, "test_batch", "batches.meta"),
+    _Version(("train",), "test", "meta", key_prefix="fine_"),
+    _Version(tuple(f"{name}.bin" for name in _BATCHES), "test_batch.bin", "batches.meta.txt", label_bytes=1),
+    _Version(("train.bin",), "test.bin", "fine_label_names.txt", label_bytes=2),
+)
+_FILE_NAMES = {name for version in _VERSIONS for name in version.files}
+
+
+def read_archive(path: Path) -> dict[str, ImageSet]:
+    contents = {}
+    with tarfile.open(path) as archive:
+        for member in archive:
+            name = PurePosixPath(member.name).name
+            if name in _FILE_NAMES and member.isfile() and (file := archive.extractfile(member)):
+                contents[name] = file.read()
+    if not contents:
+        raise InputError(f"{path} is not a CIFAR archive. Unpack it and pass the folder.")
+    return _read(contents, path)
+
+
+def read_folder(tree: FileTree) -> dict[str, ImageSet]:
+    """Nothing if the tree has no CIFAR files at its top or one folder down."""
+    paths = [path for path in tree.paths if len(path) <= 2 and path[-1] in _FILE_NAMES]
+    if len(paths) < 2:
+        return {}
+    folders = sorted({tree.locate(path).parent for path in paths})
+    if len(folders) > 1:
+        raise InputError(f"Both {folders[0]} and {folders[1]} hold CIFAR files. Pass one of them.")
+    return _read({path[-1]: tree.read(path) for path in paths}, folders[0])
+
+
+def _read(contents: dict[str, bytes], origin: Path) -> dict[str, ImageSet]:
+    version = max(_VERSIONS, key=lambda version: len(version.files & contents.keys()))
+    if missing := sorted(version.files - contents.keys()):
+        raise InputError(f"{origin} lacks the CIFAR files {', '.join(missing)}. Get a complete copy.")
+    with _parsing(origin / version.names):
+        classes = _parse_names(contents[version.names], version)
+    found = {}
+    for split, names in (("train", version.train), ("test", (version.test,))):
+        images, labels = [], []
+        for name in names:
+            with _parsing(origin / name):
+                rows, numbers = _parse_batch(contents.pop(name), version)
+                images.append(rows.reshape(len(rows), 3, 32, 32))
+                labels.append(read_labels(as_vector(numbers, len(rows), name), classes, name)[0])
+        found[split] = ImageSet(torch.from_numpy(np.concatenate(images)), torch.cat(labels), classes)
+    return found
+
+
+def _parse_names(content: bytes, version: _Version) -> tuple[str, ...]:
+    names = content.split() if version.label_bytes else load_dict(content)[f"{version.key_prefix}label_names"]
+    return tuple(name.decode() if isinstance(name, bytes) else str(name) for name in names)
+
+
+def _parse_batch(content: bytes, version: _Version) -> tuple[np.ndarray, np.ndarray]:
+    if version.label_bytes:
+        records = np.frombuffer(content, np.uint8).reshape(-1, version.label_bytes + _IMAGE_BYTES)
+        return records[:, version.label_bytes :], records[:, version.label_bytes - 1]
+    batch = load_dict(content)
+    return batch["data"], np.asarray(batch[f"{version.key_prefix}labels"])
+
+
+@contextmanager
+def _parsing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # A damaged pickle can raise any type.
+        raise InputError(f"{path} is not a valid CIFAR file ({error}). Get a fresh copy.") from error

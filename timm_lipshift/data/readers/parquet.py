@@ -1,0 +1,123 @@
+"""Parquet files as the Hugging Face Hub stores image classification sets."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ...errors import InputError
+from ..files import FileTree, RelativePath
+from ..image_set import ImageSet
+from ..labels import as_vector, read_labels
+from ..pixels import Size, decode_all
+from ..splits import SPLIT_NAMES
+from .image_folder import is_image
+
+_IMAGE_COLUMNS = ("image", "img")
+_LABEL_COLUMNS = ("label", "fine_label", "labels")
+_UNLABELLED = -1
+
+
+def read_folder(tree: FileTree, size: Size | None) -> dict[str, ImageSet]:
+    """Nothing if the tree has no parquet files, or they only lie beside an image folder's images."""
+    paths = [path for path in tree.paths if path[-1].lower().endswith(".parquet")]
+    if not paths or len({path[:-1] for path in tree.paths if len(path) > 1 and is_image(path)}) > 1:
+        return {}
+    has_splits = any(map(_split_of, paths))
+    shards: dict[str, list[Path]] = defaultdict(list)
+    for path in paths:
+        split = _split_of(path) if has_splits else "train"
+        if split is None:
+            raise InputError(
+                f"{tree.locate(path)} belongs to no split. Move it away, or put one of "
+                f"{', '.join(SPLIT_NAMES)} in its name."
+            )
+        shards[split].append(tree.locate(path))
+    for files in shards.values():
+        _check_shards(files)
+    return {
+        split: read_shards(files, size)
+        for split, files in shards.items()
+        if split == "train" or any((_labels(file)[0] != _UNLABELLED).any() for file in files)
+    }
+
+
+def read_shards(files: list[Path], size: Size | None) -> ImageSet:
+    values, names = zip(*map(_labels, files), strict=True)
+    for file, shard_names in zip(files, names, strict=True):
+        if shard_names != names[0]:
+            raise InputError(f"{files[0]} and {file} name different classes. Keep one data set per folder.")
+    origin = str(files[0]) if len(files) == 1 else f"{files[0]} with its other shards"
+    if not sum(map(len, values)):
+        raise InputError(f"{origin} holds no images. Get a complete copy.")
+    labels, classes = read_labels(np.concatenate(values), names[0], origin)
+    images = decode_all((image for file in files for image in _images(file)), len(labels), size)
+    return ImageSet(images, labels, classes)
+
+
+def _split_of(path: RelativePath) -> str | None:
+    words = re.split(r"[^a-z]+", "/".join(path[-2:]).lower())
+    return next((word for word in reversed(words) if word in SPLIT_NAMES), None)
+
+
+def _check_shards(files: list[Path]) -> None:
+    if files[0].parent != files[-1].parent:
+        raise InputError(f"{files[0]} and {files[-1]} are of different data sets. Pass the folder of one.")
+    total = re.search(r"-\d+-of-(\d+)", files[0].name)
+    if total and int(total[1]) != len(files):
+        raise InputError(
+            f"{files[0]} is one of {int(total[1])} shards, but its folder has {len(files)}. "
+            "Get a complete copy."
+        )
+
+
+def _labels(path: Path) -> tuple[np.ndarray, list[str] | None]:
+    with _open(path) as file:
+        column = _column(file, _LABEL_COLUMNS, path)
+        values = np.asarray(file.read([column])[column].to_pylist())
+        try:
+            names = json.loads(file.schema_arrow.metadata[b"huggingface"])["info"]["features"][column][
+                "names"
+            ]
+        except (KeyError, TypeError):
+            names = None
+    return as_vector(values, len(values), str(path)), names
+
+
+def _images(path: Path) -> Iterator[tuple[str, bytes]]:
+    with _open(path) as file:
+        column = _column(file, _IMAGE_COLUMNS, path)
+        cells = (cell for batch in file.iter_batches(256, columns=[column]) for cell in batch[0].to_pylist())
+        for row, cell in enumerate(cells):
+            content = cell.get("bytes") if isinstance(cell, dict) else cell
+            if not isinstance(content, bytes):
+                raise InputError(f"Row {row} of {path} holds no image bytes. Save it with images embedded.")
+            yield f"row {row} of {path}", content
+
+
+def _column(file: Any, candidates: tuple[str, ...], path: Path) -> str:
+    columns = file.schema_arrow.names
+    for name in candidates:
+        if name in columns:
+            return name
+    raise InputError(f"{path} has the columns {columns}. It needs one named {' or '.join(candidates)}.")
+
+
+@contextmanager
+def _open(path: Path) -> Iterator[Any]:
+    try:
+        import pyarrow.parquet
+    except ImportError as error:
+        raise InputError(f"Reading {path} needs pyarrow: pip install 'timm-lipshift[parquet]'.") from error
+    try:
+        with pyarrow.parquet.ParquetFile(path) as file:
+            yield file
+    except (OSError, pyarrow.ArrowException, json.JSONDecodeError) as error:
+        raise InputError(
+            f"Cannot read {path} ({error}). Get a complete copy; in a Git clone, run 'git lfs pull'."
+        ) from error
