@@ -95,6 +95,6 @@ def _classes_from_annotations(
     for path in paths:
         if path[-1] not in class_of:
             raise InputError(
-                f"{tree.locate(path)} has no line in {tree.locate(annotations)}. Add one, or remove the image."
+                f"{tree.locate(path)} has no line in {tree.locate(annotations)}. Add one, or remove the file."
             )
     return {path: class_of[path[-1]] for path in paths}

@@ -1,0 +1,128 @@
+import itertools
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from timm_lipshift.data import Batches, GeneratedSet, ImageSet
+from timm_lipshift.errors import InputError
+
+# Every image is its own class: 0..9 are real and 10..49 generated.
+IMAGES = torch.from_numpy(np.random.default_rng(0).integers(0, 256, (50, 3, 5, 6), dtype=np.uint8))
+REAL = ImageSet(IMAGES[:10], torch.arange(10), tuple(map(str, range(50))))
+
+
+@pytest.fixture
+def generated(tmp_path):
+    np.savez(tmp_path / "set.npz", image=IMAGES[10:].permute(0, 2, 3, 1).numpy(), label=np.arange(10, 50))
+    with pytest.warns(UserWarning, match="no images of 10 classes"):
+        return GeneratedSet(tmp_path, like=REAL)
+
+
+def labels_of(batches, steps):
+    return torch.cat([batches.batch(step)[1] for step in steps]).tolist()
+
+
+def test_plain_batches_are_the_pixels_over_255():
+    x, y = Batches(REAL, batch_size=4, seed=0).batch(0)
+    assert (x.dtype, y.dtype) == (torch.float32, torch.int64)
+    assert x.is_contiguous(memory_format=torch.channels_last)
+    assert torch.equal(x, IMAGES[y] / 255)
+
+
+def test_an_epoch_is_one_pass_filled_up_by_wrapping_round():
+    batches = Batches(REAL, batch_size=4, seed=0)
+    assert batches.steps_per_epoch == 3
+    first, second = labels_of(batches, range(3)), labels_of(batches, range(3, 6))
+    assert sorted(first[:10]) == sorted(second[:10]) == list(range(10))
+    assert first[10:] == first[:2]
+    assert first != second
+
+
+def test_a_set_smaller_than_a_batch():
+    batches = Batches(REAL, batch_size=30, seed=0)
+    assert batches.steps_per_epoch == 1
+    assert batches.batch(7)[1].bincount().tolist() == [3] * 10
+
+
+def test_generated_images_keep_their_ratio_and_come_once_per_pass(generated):
+    batches = Batches(REAL, batch_size=8, seed=0, generated=generated)
+    assert batches.steps_per_epoch == 5
+    labels = np.reshape(labels_of(batches, range(14)), (14, 8))
+    assert ((labels < 10).sum(1) == 2).all()
+    stream = labels[labels >= 10].tolist()
+    assert sorted(stream[:40]) == sorted(stream[40:80]) == list(range(10, 50))
+    assert sorted(stream[:40]) != stream[:40] != stream[40:80]
+    assert (
+        max(labels_of(Batches(REAL, batch_size=8, seed=0, generated=generated, generated_ratio=0), [0])) < 10
+    )
+
+
+@pytest.mark.parametrize(("padding", "flip"), [(2, True), (1, False), (0, True)])
+def test_augmentation_draws_every_reflected_crop_and_nothing_else(generated, padding, flip):
+    x, y = Batches(REAL, batch_size=2000, seed=0, crop_padding=padding, flip=flip, generated=generated).batch(
+        0
+    )
+    assert x.is_contiguous(memory_format=torch.channels_last)
+    padded = F.pad(IMAGES[y] / 255, [padding] * 4, mode="reflect")
+    corners = itertools.product(range(2 * padding + 1), repeat=2)
+    crops = [padded[..., top : top + 5, left : left + 6] for top, left in corners]
+    crops += [crop.flip(3) for crop in crops if flip]
+    matches = torch.stack([(x == crop).flatten(1).all(1) for crop in crops])
+    assert matches.any(0).all()
+    assert matches[:, y >= 10].any(1).all()
+    assert matches[:, y < 10].any(1).all()
+
+
+def test_a_batch_depends_on_seed_and_step_alone(generated):
+    options = {"batch_size": 8, "crop_padding": 2, "flip": True, "generated": generated}
+    torch_state, numpy_state = torch.get_rng_state(), np.random.get_state()[1].copy()
+    unbroken = Batches(REAL, seed=3, **options)
+    history = [unbroken.batch(step)[0] for step in range(20)]
+    resumed = Batches(REAL, seed=3, **options)
+    for step in 19, 6, 13, 6, 0:
+        assert torch.equal(resumed.batch(step)[0], history[step])
+    assert not torch.equal(Batches(REAL, seed=4, **options).batch(0)[0], history[0])
+    assert torch.equal(torch.get_rng_state(), torch_state)
+    assert np.array_equal(np.random.get_state()[1], numpy_state)
+
+
+@pytest.mark.parametrize("world_size", [2, 3, 4, 12])
+def test_ranks_share_out_the_single_process_batch(generated, world_size):
+    options = {"batch_size": 12, "seed": 0, "crop_padding": 2, "flip": True, "generated": generated}
+    x, y = Batches(REAL, **options).batch(4)
+    real_counts = []
+    for rank in range(world_size):
+        own_x, own_y = Batches(REAL, rank=rank, world_size=world_size, **options).batch(4)
+        assert torch.equal(own_x, x[rank::world_size])
+        assert torch.equal(own_y, y[rank::world_size])
+        real_counts.append(int((own_y < 10).sum()))
+    assert max(real_counts) - min(real_counts) <= 1
+
+
+def test_no_value_is_read_back_from_the_device(generated):
+    """Meta tensors have no values, so any synchronising call raises."""
+    batches = Batches(
+        REAL, batch_size=8, seed=0, crop_padding=2, flip=True, generated=generated, device="meta"
+    )
+    x, y = batches.batch(0)
+    assert (x.shape, x.device.type, y.device.type) == ((8, 3, 5, 6), "meta", "meta")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"world_size": 3}, "multiple of the number of processes"),
+        ({"batch_size": 0}, "batch_size"),
+        ({"rank": 1}, "rank"),
+        ({"crop_padding": 5}, "0..4"),
+        ({"generated_ratio": float("nan")}, "generated_ratio"),
+        ({"generated_ratio": 100}, "too small"),
+        ({"real": REAL.subset([])}, "empty"),
+        ({"real": ImageSet(REAL.images[:, :1], REAL.labels, REAL.classes)}, "differ in shape"),
+    ],
+)
+def test_bad_arguments(generated, options, message):
+    with pytest.raises(InputError, match=message):
+        Batches(**{"real": REAL, "batch_size": 8, "seed": 0, "generated": generated, **options})

@@ -1,0 +1,68 @@
+import numpy as np
+import pytest
+
+from timm_lipshift.data import load_splits
+from timm_lipshift.errors import InputError
+
+NCHW = np.random.default_rng(0).integers(0, 256, (4, 3, 5, 6), dtype=np.uint8)
+LABELS = np.array([0, 1, 1, 0])
+
+
+def load(folder, **arrays):
+    for split in "train", "test":
+        np.savez_compressed(folder / f"{split}.npz", **{"image": NCHW, "label": LABELS, **arrays})
+    return load_splits(folder).test
+
+
+@pytest.mark.parametrize(
+    ("stored", "expected"),
+    [
+        (NCHW, NCHW),
+        (NCHW.transpose(0, 2, 3, 1), NCHW),
+        (NCHW / 255, NCHW),
+        ((NCHW / 255).astype(np.float16), NCHW),
+        (NCHW[:, 0], NCHW[:, :1]),
+        (NCHW[:, 0, :, :, None], NCHW[:, :1]),
+    ],
+)
+def test_image_layouts(tmp_path, stored, expected):
+    assert np.array_equal(load(tmp_path, image=stored).images, expected)
+
+
+@pytest.mark.parametrize("stored", [LABELS[:, None], LABELS / 1, LABELS.astype(np.uint8), list("abba")])
+def test_label_layouts(tmp_path, stored):
+    assert np.array_equal(load(tmp_path, label=stored).labels, LABELS)
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        ({"image": NCHW / 1}, "floats from"),
+        ({"image": NCHW / 255 - 0.5}, "no normalisation"),
+        ({"image": NCHW * np.nan}, "nan"),
+        ({"image": NCHW.astype(np.uint16)}, "uint16"),
+        ({"image": NCHW.reshape(4, -1)}, "NHWC or NCHW"),
+        ({"image": NCHW[:0]}, "no images"),
+        ({"label": LABELS[:3]}, "4 images but labels"),
+        ({"label": np.eye(2)[LABELS]}, "one-hot"),
+        ({"label": LABELS - 1}, "from -1"),
+        ({"label": LABELS * 10**12}, "outside"),
+        ({"label": LABELS / 2}, "whole numbers"),
+        ({"classes": ["a"]}, "outside 0..0"),
+        ({"classes": ["a", "a"]}, "own name"),
+        ({"classes": np.array(["a", "b"], dtype=object)}, "Python objects"),
+    ],
+)
+def test_bad_arrays_are_refused_with_the_file_name(tmp_path, arrays, message):
+    with pytest.raises(InputError, match=f"train.npz.*{message}"):
+        load(tmp_path, **arrays)
+
+
+def test_wrong_keys_and_damage(tmp_path):
+    path = tmp_path / "set.npz"
+    np.savez(path, x=NCHW, y=LABELS)
+    with pytest.raises(InputError, match=r"\['x', 'y'\]"):
+        load_splits(path)
+    path.write_bytes(path.read_bytes()[:100])
+    with pytest.raises(InputError, match="Cannot read .*set.npz"):
+        load_splits(path)
