@@ -1,0 +1,18 @@
+"""Image classifiers for timm whose predictions come with a proven l2 radius. Importing registers them."""
+
+from .bounds import Certificate
+from .errors import CertificationError, InputError
+from .layers import LayerBound
+from .models import CertifiedModel, LipShiFT, LipShiFTv2
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Certificate",
+    "CertificationError",
+    "CertifiedModel",
+    "InputError",
+    "LayerBound",
+    "LipShiFT",
+    "LipShiFTv2",
+]

@@ -1,0 +1,53 @@
+"""A model of the rounding in a float32 forward pass. It is tested, not proven."""
+
+import math
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from .arithmetic import frobenius_up, rescaled
+
+_UNIT_ROUNDOFF = 2.0**-24
+_SMALLEST_NORMAL = 2.0**-126  # what an entry can lose to underflow, also where subnormals are flushed
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """For an input of norm s, an operation's terms reach `gain * s + offset`, its error `slope * s + floor`.
+
+    Operations compose one by one, never fused: large terms that cancel still leave their error behind.
+    """
+
+    gain: float = 1.0
+    offset: float = 0.0
+    slope: float = 0.0
+    floor: float = 0.0
+
+    @classmethod
+    def of(cls, entries: int, gain: float = 1.0, offset: float = 0.0, terms: int = 1) -> "Rounding":
+        """Model an operation that writes `entries` numbers, each a sum of `terms` products and a bias."""
+        error = _UNIT_ROUNDOFF * (2 + math.sqrt(terms) / 2)
+        underflow = _SMALLEST_NORMAL * math.sqrt(entries) * (terms + 1)
+        return cls(gain, offset, error * gain, error * offset + underflow)
+
+    @classmethod
+    def of_linear(cls, matrix: Tensor, bias: Tensor | None, positions: int) -> "Rounding":
+        """Model a float64 matrix and bias that are applied at each of so many positions."""
+        unit, scale = rescaled(matrix if matrix.shape[0] <= matrix.shape[1] else matrix.T)
+        gain = math.sqrt(float((unit @ unit.T).abs().sum(1).max())) * scale
+        offset = 0.0 if bias is None else frobenius_up(bias) * math.sqrt(positions)
+        return cls.of(matrix.shape[0] * positions, gain, offset, matrix.shape[1])
+
+    def then(self, other: "Rounding") -> "Rounding":
+        return Rounding(
+            other.gain * self.gain,
+            other.gain * self.offset + other.offset,
+            other.gain * self.slope + other.slope * self.gain,
+            other.gain * self.floor + other.slope * self.offset + other.floor,
+        )
+
+    def plus_input(self) -> "Rounding":
+        """Model `x + f(x)`, where this models f."""
+        gain = self.gain + 1
+        slope, floor = self.slope + _UNIT_ROUNDOFF * gain, self.floor + _UNIT_ROUNDOFF * self.offset
+        return Rounding(gain, self.offset, slope, floor)

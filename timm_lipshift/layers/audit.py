@@ -1,0 +1,51 @@
+"""Refuse modules that might compute something other than what their bound describes."""
+
+from collections.abc import Iterator
+
+import torch
+from timm.layers import DropPath
+from torch import nn
+
+from ..errors import CertificationError
+
+IDENTITIES_AT_INFERENCE = (nn.Identity, nn.Dropout, DropPath)
+
+_FORWARDS: dict[type, object] = {cls: cls.forward for cls in (*IDENTITIES_AT_INFERENCE, nn.Sequential)}
+
+
+def register(cls: type[nn.Module]) -> None:
+    _FORWARDS[cls] = cls.forward
+
+
+def audit(module: nn.Module, name: str) -> None:
+    """Raise `CertificationError`, naming the culprit, unless every part of a module is what it seems."""
+    hooks = torch.nn.modules.module
+    if hooks._global_forward_hooks or hooks._global_forward_pre_hooks:
+        raise CertificationError("Cannot certify while a global forward hook is registered; remove it first")
+    for path, part in module.named_modules(prefix=name):
+        for reason in _objections(part):
+            raise CertificationError(f"Cannot certify '{path or 'model'}' ({type(part).__name__}): {reason}")
+
+
+def _objections(module: nn.Module) -> Iterator[str]:
+    cls = type(module)
+    if cls not in _FORWARDS:
+        yield "it has no known Lipschitz bound"
+    if cls.forward is not _FORWARDS[cls]:
+        yield "its class's forward was replaced"
+    if module._forward_hooks or module._forward_pre_hooks:
+        yield "it has a forward hook, which could change its output; remove the hook first"
+    for key, value in vars(module).items():
+        if callable(value) and hasattr(cls, key):
+            yield f"its '{key}' was wrapped or replaced, as compiling and accelerate do; load a fresh copy"
+    for key, tensor in tensors_of(module).items():
+        if type(tensor) not in (nn.Parameter, torch.Tensor) or tensor.layout != torch.strided:
+            yield f"its '{key}' is not a plain dense tensor"
+        if tensor.is_meta:
+            yield "its weights are on the meta device, and have no values"
+
+
+def tensors_of(module: nn.Module) -> dict[str, torch.Tensor]:
+    """List a module's own tensors, also those that were assigned without being registered."""
+    held = {**module._parameters, **module._buffers, **vars(module)}
+    return {key: value for key, value in held.items() if isinstance(value, torch.Tensor)}

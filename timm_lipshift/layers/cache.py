@@ -1,0 +1,61 @@
+"""Keep a layer's proofs for as long as it is unchanged.
+
+Writes through `.data` leave no trace on a tensor, so a copy of the weights is kept and compared in full.
+The cache lives outside the modules: a copied, pickled or loaded model never brings a bound with it.
+"""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import CertificationError
+from .audit import audit, tensors_of
+
+Key = TypeVar("Key", bound=Hashable)
+Result = TypeVar("Result")
+
+_BOOKKEEPING = frozenset(vars(nn.Module()))
+_SUBNORMAL = torch.ones(1, dtype=torch.int32, device="cpu").view(torch.float32)
+
+
+@dataclass
+class _Entry:
+    settings: list[object]
+    tensors: list[Tensor]
+    proofs: dict[Hashable, Any] = field(default_factory=dict)
+
+
+_ENTRIES: WeakKeyDictionary[nn.Module, _Entry] = WeakKeyDictionary()
+
+
+def remembered(module: nn.Module, name: str, key: Key, prove: Callable[[Key], Result]) -> Result:
+    """Audit a module, then give `prove(key)`, computed again if anything in the module has changed."""
+    audit(module, name)
+    settings, tensors = _state(module)
+    entry = _ENTRIES.get(module)
+    if entry is None or entry.settings != settings or not all(map(torch.equal, entry.tensors, tensors)):
+        entry = _ENTRIES[module] = _Entry(settings, [tensor.clone() for tensor in tensors])
+    if key not in entry.proofs:
+        try:
+            with torch.no_grad(), torch.device("cpu"), torch.autocast("cpu", enabled=False):
+                entry.proofs[key] = prove(key)
+        except CertificationError as error:
+            raise CertificationError(f"Cannot certify '{name}' ({type(module).__name__}): {error}") from None
+    return entry.proofs[key]
+
+
+def _state(module: nn.Module) -> tuple[list[object], list[Tensor]]:
+    # With `torch.set_flush_denormal(True)`, the smallest weights read as zero.
+    settings: list[object] = [float(_SUBNORMAL) == 0]
+    tensors = []
+    for path, part in module.named_modules(remove_duplicate=False):
+        own = tensors_of(part)
+        plain = {key: repr(value) for key, value in vars(part).items() if key not in _BOOKKEEPING}
+        layouts = {key: (tensor.dtype, tensor.device) for key, tensor in own.items()}
+        settings.append((path, type(part), plain, layouts))
+        tensors += [tensor.detach() for tensor in own.values()]
+    return settings, tensors

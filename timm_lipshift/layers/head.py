@@ -1,0 +1,159 @@
+"""Pooling and the normalised classifier."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from timm.layers import register_notrace_module
+from torch import Tensor, nn
+
+from ..bounds import Enclosure, Rounding, matrix_norm, product_up, round_up, row_distances
+from ..errors import CertificationError
+from .base import LayerBound, LipschitzLayer, Size, provable, require_parts, weights
+from .conv import orthogonal_
+from .norm import CenterNorm
+
+
+@provable
+class AvgPool(LipschitzLayer):
+    """The mean over all positions: NCHW in, NC out."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.mean((2, 3))
+
+    def prove(self, size: Size) -> LayerBound:
+        channels, positions = size[0], size[1] * size[2]
+        gain = round_up(1 / math.sqrt(positions))
+        return LayerBound(gain, "mean", (channels,), Rounding.of(channels, gain, terms=positions))
+
+
+@provable
+@register_notrace_module
+class NormalizedLinear(LipschitzLayer):
+    """A linear layer on NC inputs whose rows are scaled to length one (LLN; Singla et al. 2022)."""
+
+    input_ranks = (1,)
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.in_features, self.out_features = in_features, out_features
+        self.weight = nn.Parameter(torch.empty(out_features, in_features, device=device, dtype=dtype))
+        self.bias = nn.Parameter(torch.zeros(out_features, device=device, dtype=dtype))
+        orthogonal_(self.weight)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.unit_rows(), self.bias)
+
+    def unit_rows(self) -> Tensor:
+        # Dividing by the largest entry first keeps the squares of tiny or huge weights in range.
+        largest = self.weight.detach().abs().amax(1, keepdim=True)
+        rows = self.weight / largest.masked_fill(largest == 0, 1)
+        return rows / torch.linalg.vector_norm(rows, dim=1, keepdim=True).clamp_min(0.5)
+
+    def matrix(self, size: Size) -> Enclosure:
+        return weights(self.weight, len(self.weight), size[0]).unit_rows()
+
+    def rounding(self, size: Size) -> Rounding:
+        """Model the error of one output, not of all together."""
+        offset = float(weights(self.bias, len(self.weight)).magnitude.max())
+        return Rounding.of(1, terms=size[0]).then(Rounding.of(1, offset=offset, terms=size[0]))
+
+    def prove(self, size: Size) -> LayerBound:
+        outputs = len(self.weight)
+        rounding = self.rounding(size).then(Rounding(gain=math.sqrt(outputs)))
+        return LayerBound(matrix_norm(self.matrix(size)), "cholesky", (outputs,), rounding)
+
+    def extra_repr(self) -> str:
+        return f"{self.in_features}, {self.out_features}"
+
+
+@dataclass(frozen=True)
+class MarginBounds:
+    """What a head proves about the differences of its logits."""
+
+    lipschitz: Tensor
+    """[K, K]: bounds on each z_i - z_j."""
+    rounding: Rounding
+    """The error of one logit."""
+
+
+@provable
+class NormalizedHead(LipschitzLayer):
+    """An optional CenterNorm, average pooling and a normalised linear layer, bounded as one map.
+
+    As in timm, `num_classes=0` leaves out the linear layer, and `pool_type=''` the pooling too.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        num_classes: int,
+        pool_type: str = "avg",
+        center: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.in_features = in_features
+        self.norm: nn.Module = CenterNorm(in_features, device, dtype) if center else nn.Identity()
+        self.reset(num_classes, pool_type, device, dtype)
+
+    def reset(
+        self,
+        num_classes: int,
+        pool_type: str | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        """Replace the linear layer and, if `pool_type` is given, the pooling."""
+        pool_type = self.pool_type if pool_type is None else pool_type
+        if num_classes < 0 or num_classes == 1:
+            raise ValueError(f"num_classes must be at least 2, or 0 for features; got {num_classes}")
+        if pool_type != "avg" and (pool_type or num_classes):
+            raise ValueError(f"global_pool must be 'avg', or '' with num_classes=0; got {pool_type!r}")
+        self.pool_type: str = pool_type
+        self.pool: nn.Module = AvgPool() if pool_type else nn.Identity()
+        self.fc: nn.Module = (
+            NormalizedLinear(self.in_features, num_classes, device, dtype) if num_classes else nn.Identity()
+        )
+        self.train(self.training)
+
+    def forward(self, x: Tensor, pre_logits: bool = False) -> Tensor:
+        x = self.pool(self.norm(x))
+        return x if pre_logits else self.fc(x)
+
+    def prove(self, size: Size) -> LayerBound:
+        matrix, pool, rounding = self._fuse(size)
+        norm = product_up([matrix_norm(matrix), pool.lipschitz])
+        outputs = len(matrix.value)
+        if isinstance(self.fc, NormalizedLinear):
+            rounding = rounding.then(Rounding(gain=math.sqrt(outputs)))
+        return LayerBound(norm, "cholesky", (outputs, *pool.output_size[1:]), rounding)
+
+    def prove_margins(self, size: Size) -> MarginBounds:
+        matrix, pool, rounding = self._fuse(size)
+        if not isinstance(self.fc, NormalizedLinear) or len(matrix.value) < 2:
+            raise CertificationError("it has no classifier, so there is no label to certify")
+        return MarginBounds(row_distances(matrix) * round_up(pool.lipschitz), rounding)
+
+    def _fuse(self, size: Size) -> tuple[Enclosure, LayerBound, Rounding]:
+        """The mean over positions commutes with maps over channels, so those fuse into one matrix."""
+        require_parts(
+            self, norm=(CenterNorm, nn.Identity), pool=(AvgPool, nn.Identity), fc=(NormalizedLinear, nn.Identity)
+        )
+        pool = self.pool.prove(size) if isinstance(self.pool, AvgPool) else LayerBound(1.0, "none", size)
+        matrix, rounding = Enclosure.exact(torch.eye(size[0])), pool.rounding
+        if isinstance(self.fc, NormalizedLinear):
+            require_parts(self, pool=AvgPool)
+            matrix = self.fc.matrix(pool.output_size)
+            rounding = rounding.then(self.fc.rounding(pool.output_size))
+        if isinstance(self.norm, CenterNorm):
+            matrix, rounding = self.norm.before(matrix), self.norm.rounding(size).then(rounding)
+        return matrix, pool, rounding

@@ -1,0 +1,123 @@
+"""Normalisation that never divides by anything learnt from the input."""
+
+import math
+
+import torch
+from timm.layers import register_notrace_module
+from torch import Tensor, nn
+
+from ..bounds import Enclosure, Rounding, matrix_norm, round_up
+from ..bounds.arithmetic import frobenius_up
+from ..errors import CertificationError
+from . import fused
+from .base import LayerBound, LipschitzLayer, Size, provable, weights
+
+
+@provable
+class PixelNorm(LipschitzLayer):
+    """`(x - 1/2) / std`: input normalisation inside the model, and so inside the bound."""
+
+    def __init__(self, std: float = 1.0) -> None:
+        super().__init__()
+        self.std = float(std)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x - 0.5) / self.std
+
+    def prove(self, size: Size) -> LayerBound:
+        if not 1e-30 < self.std < 1e30:
+            raise CertificationError(f"its std must be positive and finite, and is {self.std}")
+        entries, gain = math.prod(size), round_up(1 / self.std)
+        return LayerBound(gain, "scale", size, Rounding.of(entries, gain, gain * math.sqrt(entries) / 2))
+
+    def extra_repr(self) -> str:
+        return f"std={self.std}"
+
+
+@provable
+@register_notrace_module
+class CenterNorm(LipschitzLayer):
+    """`weight * D / (D - 1) * (x - mean(x)) + bias` over each pixel's D channels (Qi et al. 2023)."""
+
+    def __init__(
+        self, channels: int, device: torch.device | str | None = None, dtype: torch.dtype | None = None
+    ) -> None:
+        super().__init__()
+        if channels < 2:
+            raise ValueError(f"CenterNorm needs at least two channels; got {channels}")
+        self.weight = nn.Parameter(torch.ones(channels, device=device, dtype=dtype))
+        self.bias = nn.Parameter(torch.zeros(channels, device=device, dtype=dtype))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.linear_part(x) + self.bias[:, None, None]
+
+    def linear_part(self, x: Tensor) -> Tensor:
+        channels = x.shape[1]
+        gain = self.weight * (channels / (channels - 1))
+        return (x - x.sum(1, keepdim=True) / channels) * gain[:, None, None]
+
+    def before(self, kernel: Enclosure) -> Enclosure:
+        """Fuse into an [out, in, ...] kernel that runs after this layer."""
+        gain = self._gain(kernel.value.shape[1])
+        return (kernel * gain.reshape(-1, *[1] * (kernel.value.ndim - 2))).centred(1)
+
+    def after(self, matrix: Enclosure) -> Enclosure:
+        """Fuse into an [out, in] matrix that runs before this layer."""
+        return matrix.centred(0) * self._gain(len(matrix.value)).reshape(-1, 1)
+
+    def rounding(self, size: Size) -> Rounding:
+        channels, height, width = size
+        gain = float(self._gain(channels).magnitude.max()) * channels / (channels - 1)
+        offset = frobenius_up(weights(self.bias, channels).value) * math.sqrt(height * width)
+        entries = math.prod(size)
+        return Rounding.of(entries, terms=channels).then(Rounding.of(entries, gain, offset))
+
+    def prove(self, size: Size) -> LayerBound:
+        matrix = self.after(Enclosure.exact(torch.eye(size[0])))
+        return LayerBound(matrix_norm(matrix), "cholesky", size, self.rounding(size))
+
+    def _gain(self, channels: int) -> Enclosure:
+        if channels < 2:
+            raise CertificationError("CenterNorm needs at least two channels")
+        return weights(self.weight, channels)
+
+    def extra_repr(self) -> str:
+        return str(len(self.weight))
+
+
+@provable
+@register_notrace_module
+class BatchCenter(LipschitzLayer):
+    """Subtract each channel's mean and add a bias: the batch's mean in training, else a frozen running one."""
+
+    running_mean: Tensor
+
+    def __init__(
+        self,
+        channels: int,
+        momentum: float = 0.1,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.momentum = momentum
+        self.bias = nn.Parameter(torch.zeros(channels, device=device, dtype=dtype))
+        self.register_buffer("running_mean", torch.zeros(channels, device=device, dtype=dtype))
+
+    def forward(self, x: Tensor) -> Tensor:
+        mean = self.running_mean
+        if self.training:
+            mean = x.mean((0, 2, 3))
+            self.running_mean.lerp_(mean.detach().to(self.running_mean.dtype), self.momentum)
+            if fused.applies(x):
+                return fused.center_batch(x, mean.detach(), self.bias)
+        return x + (self.bias - mean).to(x.dtype)[:, None, None]
+
+    def prove(self, size: Size) -> LayerBound:
+        channels, height, width = size
+        shift = weights(self.bias, channels).value - weights(self.running_mean, channels).value
+        offset = frobenius_up(shift) * math.sqrt(height * width)
+        return LayerBound(1.0, "translation", size, Rounding.of(math.prod(size), offset=offset))
+
+    def extra_repr(self) -> str:
+        return str(len(self.bias))

@@ -1,0 +1,194 @@
+"""What both families share: timm's model interface, and the certificate."""
+
+import math
+from collections.abc import Sequence
+from numbers import Integral, Real
+from typing import Any
+
+import torch
+from timm.models import checkpoint_seq
+from timm.models._features import feature_take_indices
+from torch import Tensor, nn
+
+from ..bounds import Certificate
+from ..errors import CertificationError, InputError
+from ..layers import LayerBound, LipschitzSequential, NormalizedHead
+from ..layers.audit import audit
+from ..layers.base import Size, as_size
+from ..layers.container import Step, prove_steps, steps_of, total_bound
+from .certifier import Certifier
+from .inference import strict_inference
+from .pixels import as_pixels
+
+DEFAULT_EPS = 36 / 255
+_PIXELS_PER_CHUNK = 128 * 32 * 32
+
+
+class CertifiedModel(nn.Module):
+    """A stem, stages and a normalised head, all with proven bounds. It takes pixels in [0, 1]."""
+
+    def __init__(
+        self,
+        stem: LipschitzSequential,
+        stages: Sequence[LipschitzSequential],
+        head: NormalizedHead,
+        *,
+        widths: Sequence[int],
+        first_reduction: int,
+        in_chans: int,
+        num_classes: int,
+        img_size: int | Sequence[int],
+    ) -> None:
+        super().__init__()
+        sides = tuple(img_size) if isinstance(img_size, Sequence) else (img_size, img_size)
+        if len(sides) != 2 or not all(isinstance(side, Integral) and side > 0 for side in sides):
+            raise InputError(f"img_size must be a positive integer or (height, width); got {img_size!r}")
+        self.img_size = (int(sides[0]), int(sides[1]))
+        self.in_chans = in_chans
+        self.num_classes = num_classes
+        self.num_features = self.head_hidden_size = widths[-1]
+        self.grad_checkpointing = False
+        self.feature_info = [
+            {"num_chs": width, "reduction": first_reduction * 2**index, "module": f"stages.{index}"}
+            for index, width in enumerate(widths)
+        ]
+        self.stem = stem
+        self.stages = LipschitzSequential(*stages)
+        self.head = head
+
+    def forward_features(self, x: Tensor) -> Tensor:
+        x = self.stem(x)
+        if self.grad_checkpointing and not torch.jit.is_scripting():
+            return checkpoint_seq(self.stages, x, flatten=True)
+        return self.stages(x)
+
+    def forward_head(self, x: Tensor, pre_logits: bool = False) -> Tensor:
+        return self.head(x, pre_logits=pre_logits)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.forward_head(self.forward_features(x))
+
+    def certify(self, x: Tensor, eps: float = DEFAULT_EPS) -> Certificate:
+        """Predict each image's class, and prove an l2 radius within which the prediction cannot change.
+
+        `x` is NCHW or CHW, of any size: floats in [0, 1], or uint8. Radii are in [0, 1] pixels, and are
+        about the model in eval mode. Raises `CertificationError` where a certificate could be false.
+        """
+        radius_wanted = _as_eps(eps)
+        steps = self.trunk_steps()
+        like = self._reference_weight()
+        pixels = as_pixels(x, self.in_chans, like)
+        size = as_size(pixels.shape[1:])
+        with strict_inference(self, like.device):
+            certifier = Certifier(steps, self.head, size)
+            chunks = pixels.split(max(1, _PIXELS_PER_CHUNK // (size[1] * size[2])))
+            _, labels, radii = zip(*map(certifier, chunks), strict=True)
+        label, radius = torch.cat(labels), torch.cat(radii)
+        device = "cpu" if x.device.type == "mps" else x.device  # it has no float64
+        return Certificate(label.to(device), radius.to(device), (radius > radius_wanted).to(device))
+
+    def lipschitz_constant(self, input_size: int | Sequence[int] | None = None) -> float:
+        """Give a proven l2 Lipschitz bound from [0, 1] pixels to logits.
+
+        `input_size` is a side, (height, width) or (channels, height, width); the model's own by default.
+        """
+        return total_bound(self.layer_bounds(input_size))
+
+    def margin_lipschitz(self, input_size: int | Sequence[int] | None = None) -> Tensor:
+        """Give proven Lipschitz bounds on each `z_i - z_j`: float64 [K, K]. Radii rest on these."""
+        return Certifier(self.trunk_steps(), self.head, self._size(input_size)).margin_lipschitz
+
+    def layer_bounds(self, input_size: int | Sequence[int] | None = None) -> list[LayerBound]:
+        """Give each layer's proven bound, in order, the head last. Their product is `lipschitz_constant`."""
+        return prove_steps([*self.trunk_steps(), ("head", self.head)], self._size(input_size))
+
+    def trunk_steps(self) -> list[Step]:
+        """List the named layers that run before the head, after checking that nothing else does."""
+        audit(self, "")
+        if type(self.head) is not NormalizedHead:
+            raise CertificationError(f"Cannot certify 'head' ({type(self.head).__name__}): not a NormalizedHead")
+        return [*steps_of(self.stem, "stem"), *steps_of(self.stages, "stages")]
+
+    def _size(self, input_size: int | Sequence[int] | None) -> Size:
+        sides = self.img_size if input_size is None else input_size
+        sides = tuple(sides) if isinstance(sides, Sequence) else (sides, sides)
+        size = as_size(sides if len(sides) == 3 else (self.in_chans, *sides))
+        if len(size) != 3 or size[0] != self.in_chans:
+            raise CertificationError(f"The model takes images of {self.in_chans} channel(s), not size {size}")
+        return size
+
+    def _reference_weight(self) -> Tensor:
+        dtypes = {weight.dtype for weight in self.parameters()}
+        if dtypes not in ({torch.float32}, {torch.float64}):
+            raise CertificationError(
+                f"Cannot certify a model that computes in {' and '.join(sorted(map(str, dtypes)))}: "
+                "its rounding could change a label inside the radius. Certify and run model.float()"
+            )
+        return next(self.parameters())
+
+    @torch.jit.ignore
+    def group_matcher(self, coarse: bool = False) -> dict[str, Any]:
+        return {"stem": r"^stem", "blocks": r"^stages\.(\d+)" if coarse else r"^stages\.(\d+)\.(\d+)"}
+
+    @torch.jit.ignore
+    def set_grad_checkpointing(self, enable: bool = True) -> None:
+        self.grad_checkpointing = enable
+
+    @torch.jit.ignore
+    def get_classifier(self) -> nn.Module:
+        return self.head.fc
+
+    def reset_classifier(self, num_classes: int, global_pool: str | None = None) -> None:
+        like = next(self.parameters())
+        self.head.reset(num_classes, global_pool, like.device, like.dtype)
+        self.num_classes = num_classes
+
+    def forward_intermediates(
+        self,
+        x: Tensor,
+        indices: int | list[int] | None = None,
+        norm: bool = False,
+        stop_early: bool = False,
+        output_fmt: str = "NCHW",
+        intermediates_only: bool = False,
+    ) -> list[Tensor] | tuple[Tensor, list[Tensor]]:
+        """Give the outputs of the chosen stages, after the final features unless `intermediates_only`.
+
+        The last norm belongs to the head, so `norm` changes nothing.
+        """
+        assert output_fmt == "NCHW", "Output shape must be NCHW."
+        taken, last = feature_take_indices(len(self.stages), indices)
+        intermediates = []
+        x = self.stem(x)
+        for index, stage in enumerate(self.stages):
+            if index <= last or not stop_early:
+                if self.grad_checkpointing and not torch.jit.is_scripting():
+                    x = checkpoint_seq(stage, x)
+                else:
+                    x = stage(x)
+                if index in taken:
+                    intermediates.append(x)
+        if intermediates_only:
+            return intermediates
+        return x, intermediates
+
+    def prune_intermediate_layers(
+        self, indices: int | list[int] = 1, prune_norm: bool = False, prune_head: bool = True
+    ) -> list[int]:
+        """Drop the stages after the last one chosen. The head's norm goes with the head or its stage."""
+        taken, last = feature_take_indices(len(self.stages), indices)
+        if prune_norm or prune_head or last + 1 < len(self.stages):
+            self.head.norm = nn.Identity().train(self.training)
+        del self.stages[last + 1 :]
+        self.num_features = self.head_hidden_size = self.head.in_features = self.feature_info[last]["num_chs"]
+        if prune_head:
+            self.reset_classifier(0, "")
+        return taken
+
+
+def _as_eps(eps: object) -> float:
+    if isinstance(eps, Tensor) and eps.numel() == 1:
+        eps = eps.item()
+    if not isinstance(eps, Real) or not 0 <= float(eps) < math.inf:
+        raise CertificationError(f"eps must be a finite number, zero or more, such as 36 / 255; got {eps!r}")
+    return float(eps)

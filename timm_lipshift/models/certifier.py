@@ -1,0 +1,58 @@
+"""Turn a model's proof into certificates for images."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..bounds import certified_radius
+from ..errors import CertificationError
+from ..layers import NormalizedHead
+from ..layers.base import Size
+from ..layers.cache import remembered
+from ..layers.container import Step, prove_steps, total_bound
+
+
+class Certifier:
+    """The proof of a trunk and head at one input size. It holds until the weights change, so do not keep it."""
+
+    def __init__(self, steps: Sequence[Step], head: NormalizedHead, size: Size) -> None:
+        self.layers = [layer for _, layer in steps]
+        self.head = head
+        self.bounds = prove_steps([*steps, ("head", head)], size)[:-1]
+        features = self.bounds[-1].output_size if self.bounds else size
+        self.margins = remembered(head, "head", ("margins", features), lambda key: head.prove_margins(key[1]))
+        self.trunk_lipschitz = total_bound(self.bounds)
+        product = self.margins.lipschitz * self.trunk_lipschitz
+        self.margin_lipschitz = product.nextafter(product.new_tensor(math.inf)).fill_diagonal_(0)
+        if not self.margin_lipschitz.isfinite().all():
+            raise CertificationError("Cannot certify: the weights are so large that the bound overflows float64")
+
+    def __call__(self, pixels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Give logits, labels and radii, on the CPU, by running the very layers that were proven."""
+        # The features' rounding error: for the image, and what a perturbation adds for each unit of its norm.
+        error, growth, reach = torch.zeros(len(pixels), dtype=torch.float64, device="cpu"), 0.0, 1.0
+        x = pixels
+        for layer, bound in zip(self.layers, self.bounds, strict=True):
+            slope, floor = bound.rounding.slope, bound.rounding.floor
+            error = error * bound.lipschitz + floor + (slope * _norms(x) if slope else 0)
+            growth, reach = growth * bound.lipschitz + slope * reach, reach * bound.lipschitz
+            x = layer(x)
+        logits = self.head(x).cpu()
+        label = logits.argmax(1)
+
+        head, rounding = self.margins.lipschitz[label], self.margins.rounding
+        margin_error = head * error[:, None] + 2 * (rounding.slope * _norms(x)[:, None] + rounding.floor)
+        margin_growth = head * growth + 2 * rounding.slope * reach
+        # Twice the error: once for the image, once for its perturbed copy.
+        radius = certified_radius(logits, label, self.margin_lipschitz[label] + margin_growth, 2 * margin_error)
+        return logits, label, radius
+
+
+def _norms(x: Tensor) -> Tensor:
+    rows = x.permute(0, 2, 3, 1).flatten(1)
+    norms = torch.linalg.vector_norm(rows, dim=1).cpu().double()
+    if not ((norms > 1e-12) & (norms < 1e18)).all():  # float32 squares may have vanished or overflowed
+        norms = torch.linalg.vector_norm(rows.cpu().double(), dim=1)
+    return norms

@@ -1,0 +1,138 @@
+"""LipShiFTv2: every layer preserves norm, so the bound stays near 1 and gradients do not fade.
+
+Orthogonality is what training aims for. The proof never assumes it. `docs/models.md` credits the ideas.
+"""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from timm.models import generate_default_cfgs, register_model
+from torch import nn
+
+from ..errors import InputError
+from ..layers import (
+    BatchCenter,
+    LipschitzSequential,
+    MaxMin,
+    NormalizedHead,
+    PartialAbs,
+    PatchConv,
+    PixelNorm,
+    Shift,
+    provable,
+)
+from .base import CertifiedModel
+from .builder import build, default_cfg, require_counts, require_rates
+
+_ACTIVATIONS = {"abs": PartialAbs, "maxmin": MaxMin}
+
+
+def _unit(conv: PatchConv, activation: str, shift: Shift | None = None) -> LipschitzSequential:
+    center = BatchCenter(len(conv.weight), device=conv.weight.device, dtype=conv.weight.dtype)
+    layers = {"shift": shift, "conv": conv, "center": center, "act": _ACTIVATIONS[activation]()}
+    return LipschitzSequential(OrderedDict((name, layer) for name, layer in layers.items() if layer))
+
+
+def _block(width: int, activation: str, shift_divisions: int, **factory: Any) -> LipschitzSequential:
+    conv = PatchConv(width, width, **factory)
+    nn.init.dirac_(conv.weight)
+    return _unit(conv, activation, Shift(shift_divisions, circular=True))
+
+
+@provable
+class LipShiFTv2(CertifiedModel):
+    """Stages that each merge patches with orthonormal rows, then run blocks of shift, rotate, centre, fold.
+
+    Args:
+        widths: Channels in each stage.
+        depths: Blocks in each stage.
+        patch_size: Side of the first stage's patches. Later stages merge 2x2.
+        activation: "abs" folds half the channels; "maxmin" sorts pairs.
+        shift_divisions: One in so many channels moves in each direction.
+        drop_rate: Dropout on the pixels.
+        drop_path_rate: Must be 0: no block has a skip connection to fall back on.
+    """
+
+    def __init__(
+        self,
+        in_chans: int = 3,
+        num_classes: int = 10,
+        global_pool: str = "avg",
+        img_size: int | Sequence[int] = 32,
+        widths: Sequence[int] = (64, 160, 256, 256),
+        depths: Sequence[int] = (2, 2, 0, 1),
+        patch_size: int = 4,
+        activation: str = "abs",
+        shift_divisions: int = 8,
+        drop_rate: float = 0.0,
+        drop_path_rate: float = 0.0,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        require_counts("depths", depths, 0)
+        require_counts("widths", widths, 2)
+        require_counts("in_chans and patch_size", (in_chans, patch_size), 1)
+        require_rates(drop_rate=drop_rate)
+        if len(widths) != len(depths):
+            raise InputError(f"widths and depths must each give one number a stage; got {widths} and {depths}")
+        if activation not in _ACTIVATIONS:
+            raise InputError(f"activation must be one of {', '.join(_ACTIVATIONS)}; got {activation!r}")
+        if activation == "maxmin" and any(width % 2 for width in widths):
+            raise InputError(f"widths must be even, since MaxMin sorts pairs; got {widths}")
+        if drop_path_rate:
+            raise InputError("drop_path_rate must be 0: LipShiFTv2 has no residual branches to drop")
+        factory: dict[str, Any] = {"device": device, "dtype": dtype}
+
+        stages = [
+            LipschitzSequential(
+                _unit(PatchConv(previous, width, 2 if index else patch_size, **factory), activation),
+                *(_block(width, activation, shift_divisions, **factory) for _ in range(depths[index])),
+            )
+            for index, (previous, width) in enumerate(zip([in_chans, *widths], widths, strict=False))
+        ]
+        super().__init__(
+            LipschitzSequential(OrderedDict[str, nn.Module](pixels=PixelNorm(), drop=nn.Dropout(drop_rate))),
+            stages,
+            NormalizedHead(widths[-1], num_classes, global_pool, center=False, **factory),
+            widths=widths,
+            first_reduction=patch_size,
+            in_chans=in_chans,
+            num_classes=num_classes,
+            img_size=img_size,
+        )
+
+
+def _create(
+    variant: str, pretrained: bool, widths: Sequence[int], depths: Sequence[int], /, **kwargs: Any
+) -> LipShiFTv2:
+    return build(LipShiFTv2, variant, pretrained, **{"widths": widths, "depths": depths, **kwargs})
+
+
+default_cfgs = generate_default_cfgs(
+    {
+        f"lipshiftv2_{size}.untrained": default_cfg("stages.0.0.conv", pool_size=(1, 1))
+        for size in ("pico", "nano", "small", "base")
+    }
+)
+
+
+@register_model
+def lipshiftv2_pico(pretrained: bool = False, **kwargs: Any) -> LipShiFTv2:
+    return _create("lipshiftv2_pico", pretrained, (64, 160, 256, 256), (2, 2, 0, 1), **kwargs)
+
+
+@register_model
+def lipshiftv2_nano(pretrained: bool = False, **kwargs: Any) -> LipShiFTv2:
+    return _create("lipshiftv2_nano", pretrained, (128, 256, 512, 512), (3, 3, 0, 1), **kwargs)
+
+
+@register_model
+def lipshiftv2_small(pretrained: bool = False, **kwargs: Any) -> LipShiFTv2:
+    return _create("lipshiftv2_small", pretrained, (256, 512, 1024, 1024), (6, 6, 2, 2), **kwargs)
+
+
+@register_model
+def lipshiftv2_base(pretrained: bool = False, **kwargs: Any) -> LipShiFTv2:
+    return _create("lipshiftv2_base", pretrained, (512, 1024, 2048, 2048), (8, 8, 4, 4), **kwargs)
