@@ -7,3 +7,7 @@ class InputError(ValueError):
 
 class CertificationError(ValueError):
     """A refusal to certify, because a certificate could be false. The message says why."""
+
+
+class DivergenceError(RuntimeError):
+    """Training reached a loss or weights that are not finite."""

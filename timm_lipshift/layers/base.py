@@ -51,7 +51,9 @@ class LipschitzLayer(nn.Module):
     def proven(self, name: str, size: Size) -> LayerBound:
         """Give `prove(size)` under the layer's name: audited, and remembered while the layer is unchanged."""
         if len(size) not in self.input_ranks:  # forward would broadcast, and so escape the bound
-            raise CertificationError(f"Cannot certify '{name}' ({type(self).__name__}) on inputs of size {size}")
+            raise CertificationError(
+                f"Cannot certify '{name}' ({type(self).__name__}) on inputs of size {size}"
+            )
         return replace(remembered(self, name, size, self.prove), name=name)
 
 
@@ -68,7 +70,9 @@ def as_size(size: Sequence[int]) -> Size:
 def weights(tensor: Tensor, *shape: int) -> Enclosure:
     """Read weights for a proof. Any other shape could broadcast in `forward` and so escape the bound."""
     if tensor.shape != shape:
-        raise CertificationError(f"it holds weights of shape {tuple(tensor.shape)} where {shape} fits its input")
+        raise CertificationError(
+            f"it holds weights of shape {tuple(tensor.shape)} where {shape} fits its input"
+        )
     return Enclosure.exact(tensor)
 
 

@@ -5,6 +5,7 @@ The cache lives outside the modules: a copied, pickled or loaded model never bri
 """
 
 from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
@@ -41,11 +42,16 @@ def remembered(module: nn.Module, name: str, key: Key, prove: Callable[[Key], Re
         entry = _ENTRIES[module] = _Entry(settings, [tensor.clone() for tensor in tensors])
     if key not in entry.proofs:
         try:
-            with torch.no_grad(), torch.device("cpu"), torch.autocast("cpu", enabled=False):
+            with torch.no_grad(), _on_cpu(), torch.autocast("cpu", enabled=False):
                 entry.proofs[key] = prove(key)
         except CertificationError as error:
             raise CertificationError(f"Cannot certify '{name}' ({type(module).__name__}): {error}") from None
     return entry.proofs[key]
+
+
+def _on_cpu() -> AbstractContextManager[Any]:
+    """A device context slows each small operation, so enter one only to override another."""
+    return nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
 
 
 def _state(module: nn.Module) -> tuple[list[object], list[Tensor]]:

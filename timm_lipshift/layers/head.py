@@ -146,7 +146,10 @@ class NormalizedHead(LipschitzLayer):
     def _fuse(self, size: Size) -> tuple[Enclosure, LayerBound, Rounding]:
         """The mean over positions commutes with maps over channels, so those fuse into one matrix."""
         require_parts(
-            self, norm=(CenterNorm, nn.Identity), pool=(AvgPool, nn.Identity), fc=(NormalizedLinear, nn.Identity)
+            self,
+            norm=(CenterNorm, nn.Identity),
+            pool=(AvgPool, nn.Identity),
+            fc=(NormalizedLinear, nn.Identity),
         )
         pool = self.pool.prove(size) if isinstance(self.pool, AvgPool) else LayerBound(1.0, "none", size)
         matrix, rounding = Enclosure.exact(torch.eye(size[0])), pool.rounding

@@ -27,6 +27,8 @@ _PIXELS_PER_CHUNK = 128 * 32 * 32
 class CertifiedModel(nn.Module):
     """A stem, stages and a normalised head, all with proven bounds. It takes pixels in [0, 1]."""
 
+    shape_arguments: tuple[str, ...] = ()
+
     def __init__(
         self,
         stem: LipschitzSequential,
@@ -106,7 +108,9 @@ class CertifiedModel(nn.Module):
         """List the named layers that run before the head, after checking that nothing else does."""
         audit(self, "")
         if type(self.head) is not NormalizedHead:
-            raise CertificationError(f"Cannot certify 'head' ({type(self.head).__name__}): not a NormalizedHead")
+            raise CertificationError(
+                f"Cannot certify 'head' ({type(self.head).__name__}): not a NormalizedHead"
+            )
         return [*steps_of(self.stem, "stem"), *steps_of(self.stages, "stages")]
 
     def _size(self, input_size: int | Sequence[int] | None) -> Size:

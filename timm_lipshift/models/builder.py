@@ -1,9 +1,11 @@
 """Build either family through timm."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from timm.models import build_model_with_cfg, resolve_pretrained_cfg
+from timm.models._input import update_model_args
 
 from ..errors import InputError
 from .base import CertifiedModel
@@ -43,7 +45,11 @@ def build(cls: type[Model], variant: str, pretrained: bool, **kwargs: Any) -> Mo
     kwargs.setdefault("img_size", tuple(cfg.input_size[1:]))
     levels = tuple(range(len(kwargs["depths"])))
     feature_cfg = {"out_indices": levels, "flatten_sequential": True}
-    return build_model_with_cfg(cls, variant, pretrained, feature_cfg=feature_cfg, **kwargs)
+    model = build_model_with_cfg(cls, variant, pretrained, feature_cfg=feature_cfg, **kwargs)
+    # An export spells out its whole shape, so that it loads the same if a variant's defaults change.
+    defaults = {name: option.default for name, option in inspect.signature(cls).parameters.items()}
+    update_model_args(model, **{name: kwargs.get(name, defaults[name]) for name in cls.shape_arguments})
+    return model
 
 
 def require_counts(name: str, values: Sequence[int], least: int) -> None:

@@ -27,7 +27,9 @@ class Certifier:
         product = self.margins.lipschitz * self.trunk_lipschitz
         self.margin_lipschitz = product.nextafter(product.new_tensor(math.inf)).fill_diagonal_(0)
         if not self.margin_lipschitz.isfinite().all():
-            raise CertificationError("Cannot certify: the weights are so large that the bound overflows float64")
+            raise CertificationError(
+                "Cannot certify: the weights are so large that the bound overflows float64"
+            )
 
     def __call__(self, pixels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Give logits, labels and radii, on the CPU, by running the very layers that were proven."""
@@ -46,7 +48,9 @@ class Certifier:
         margin_error = head * error[:, None] + 2 * (rounding.slope * _norms(x)[:, None] + rounding.floor)
         margin_growth = head * growth + 2 * rounding.slope * reach
         # Twice the error: once for the image, once for its perturbed copy.
-        radius = certified_radius(logits, label, self.margin_lipschitz[label] + margin_growth, 2 * margin_error)
+        radius = certified_radius(
+            logits, label, self.margin_lipschitz[label] + margin_growth, 2 * margin_error
+        )
         return logits, label, radius
 
 

@@ -128,6 +128,8 @@ class LipShiFT(CertifiedModel):
         conv_scale: Where each LiResConv's scale starts (the paper's s1).
     """
 
+    shape_arguments = ("embed_dim", "depths")
+
     def __init__(
         self,
         in_chans: int = 3,
@@ -153,7 +155,9 @@ class LipShiFT(CertifiedModel):
         drop_paths = (drop_path_rate * index / max(sum(depths) - 1, 1) for index in range(sum(depths)))
 
         stem = OrderedDict[str, nn.Module](
-            pixels=PixelNorm(0.25), embed=PatchEmbed(in_chans, embed_dim, **factory), drop=nn.Dropout(drop_rate)
+            pixels=PixelNorm(0.25),
+            embed=PatchEmbed(in_chans, embed_dim, **factory),
+            drop=nn.Dropout(drop_rate),
         )
         stages = [
             LipschitzSequential(
@@ -174,7 +178,9 @@ class LipShiFT(CertifiedModel):
         )
 
 
-def _create(variant: str, pretrained: bool, embed_dim: int, depths: Sequence[int], /, **kwargs: Any) -> LipShiFT:
+def _create(
+    variant: str, pretrained: bool, embed_dim: int, depths: Sequence[int], /, **kwargs: Any
+) -> LipShiFT:
     return build(LipShiFT, variant, pretrained, **{"embed_dim": embed_dim, "depths": depths, **kwargs})
 
 

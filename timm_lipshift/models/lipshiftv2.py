@@ -55,6 +55,8 @@ class LipShiFTv2(CertifiedModel):
         drop_path_rate: Must be 0: no block has a skip connection to fall back on.
     """
 
+    shape_arguments = ("widths", "depths", "patch_size", "activation", "shift_divisions")
+
     def __init__(
         self,
         in_chans: int = 3,
@@ -65,7 +67,7 @@ class LipShiFTv2(CertifiedModel):
         depths: Sequence[int] = (2, 2, 0, 1),
         patch_size: int = 4,
         activation: str = "abs",
-        shift_divisions: int = 8,
+        shift_divisions: int = 16,
         drop_rate: float = 0.0,
         drop_path_rate: float = 0.0,
         device: torch.device | str | None = None,
@@ -76,7 +78,9 @@ class LipShiFTv2(CertifiedModel):
         require_counts("in_chans and patch_size", (in_chans, patch_size), 1)
         require_rates(drop_rate=drop_rate)
         if len(widths) != len(depths):
-            raise InputError(f"widths and depths must each give one number a stage; got {widths} and {depths}")
+            raise InputError(
+                f"widths and depths must each give one number a stage; got {widths} and {depths}"
+            )
         if activation not in _ACTIVATIONS:
             raise InputError(f"activation must be one of {', '.join(_ACTIVATIONS)}; got {activation!r}")
         if activation == "maxmin" and any(width % 2 for width in widths):

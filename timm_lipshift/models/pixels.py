@@ -19,7 +19,9 @@ def as_pixels(x: object, channels: int, like: Tensor) -> Tensor:
         raise CertificationError(f"certify takes images as NCHW or CHW; got shape {tuple(x.shape)}")
     if x.shape[-3] != channels:
         hint = "; it looks channels-last, so use x.movedim(-1, -3)" if x.shape[-1] == channels else ""
-        raise CertificationError(f"The model takes {channels} channel(s), and got shape {tuple(x.shape)}{hint}")
+        raise CertificationError(
+            f"The model takes {channels} channel(s), and got shape {tuple(x.shape)}{hint}"
+        )
     # A subclass could change what the layers compute.
     x = x.detach().as_subclass(Tensor).reshape(-1, *x.shape[-3:])
     if x.dtype == torch.uint8:

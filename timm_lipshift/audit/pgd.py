@@ -1,0 +1,33 @@
+"""A projected gradient attack in l2."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..models.inference import strict_inference
+
+
+def pgd_l2(model: nn.Module, x: Tensor, labels: Tensor, eps: float | Tensor, steps: int = 20) -> Tensor:
+    """Give each image's worst copy within `eps`, which may differ by image, and within [0, 1].
+
+    It descends the margin itself, which has no softmax to saturate.
+    """
+    radius = torch.as_tensor(eps).to(x).reshape(-1, 1, 1, 1)
+    worst, lowest = x, torch.full_like(labels, math.inf, dtype=x.dtype)
+    candidate = x
+    with strict_inference(model, x.device), torch.enable_grad():
+        for step in range(steps + 1):
+            candidate = candidate.detach().requires_grad_()
+            logits, own = model(candidate), labels[:, None]
+            margin = logits.gather(1, own)[:, 0] - logits.scatter(1, own, -math.inf).amax(1)
+            (gradient,) = torch.autograd.grad(margin.sum(), candidate)
+            candidate, margin = candidate.detach(), margin.detach()
+            worst = torch.where((margin < lowest)[:, None, None, None], candidate, worst)
+            lowest = torch.minimum(margin, lowest)
+            stride = radius * (1 - step / (steps + 1))
+            change = candidate - x - stride * F.normalize(gradient, dim=(1, 2, 3), eps=1e-30)
+            length = torch.linalg.vector_norm(change, dim=(1, 2, 3), keepdim=True)
+            candidate = (x + change * (radius / length.clamp_min(1e-30)).clamp_max(1)).clamp(0, 1)
+    return worst

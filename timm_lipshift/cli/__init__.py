@@ -1,0 +1,5 @@
+"""The `lipshift` command."""
+
+from .main import main
+
+__all__ = ["main"]

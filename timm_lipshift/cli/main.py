@@ -1,0 +1,41 @@
+"""Pick the subcommand, and turn errors into one message and an exit status."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from .. import __version__
+from ..errors import CertificationError, DivergenceError, InputError
+from . import demo, train
+
+_COMMANDS = {"train": train, "demo": demo}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Exit with 0 for success, 1 for a failed check and 2 for bad input."""
+    parser = argparse.ArgumentParser(
+        prog="lipshift", description="Image classifiers with a proven l2 radius."
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    subparsers = parser.add_subparsers(dest="command", required=True)
+    for name, command in _COMMANDS.items():
+        command.add_arguments(subparsers.add_parser(name, help=command.__doc__, description=command.__doc__))
+    # With subcommands, argparse takes only the first run of positionals, and leaves later ones over.
+    args, left_over = parser.parse_known_args(argv)
+    if left_over:
+        if "overrides" not in args or any(word.startswith("-") for word in left_over):
+            parser.error(f"unrecognized arguments: {' '.join(left_over)}")
+        args.overrides += left_over
+    try:
+        return int(_COMMANDS[args.command].run(args))
+    except (InputError, OSError) as error:
+        return _fail(error, 2)
+    except (CertificationError, DivergenceError) as error:
+        return _fail(error, 1)
+    except KeyboardInterrupt:
+        return _fail("interrupted. `lipshift train --output DIR --resume` continues from the last epoch", 130)
+
+
+def _fail(message: object, status: int) -> int:
+    print(f"lipshift: {message}", file=sys.stderr)
+    return status

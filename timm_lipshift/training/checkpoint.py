@@ -1,0 +1,80 @@
+"""A run's state, as one safetensors file that is replaced whole."""
+
+import json
+import os
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ..errors import InputError
+from .runtime import Choices
+
+FORMAT = 1
+
+
+@dataclass
+class Progress:
+    """All of a run's state that is not a tensor. Batches and dropout follow from the seed and the step."""
+
+    config: dict[str, Any]
+    choices: Choices
+    data_digest: str
+    step: int = 0
+    seconds: float = 0.0
+    scaler: dict[str, Any] | None = None
+    history: list[dict[str, Any]] = field(default_factory=list)
+
+
+def checkpoint_path(output: Path) -> Path:
+    return output / "checkpoint" / "state.safetensors"
+
+
+def save(output: Path, progress: Progress, modules: nn.Module, optimizer: Optimizer) -> None:
+    tensors = {f"modules.{key}": value for key, value in modules.state_dict().items()}
+    for index, state in optimizer.state_dict()["state"].items():
+        tensors |= {f"optimizer.{index}.{key}": value for key, value in state.items()}
+    path = checkpoint_path(output)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_suffix(".partial")
+    metadata = {"format_version": str(FORMAT), "progress": json.dumps(asdict(progress))}
+    try:
+        save_file({key: value.contiguous() for key, value in tensors.items()}, partial, metadata)
+    except SafetensorError as error:
+        partial.unlink(missing_ok=True)
+        raise OSError(f"Could not write {path}; any earlier checkpoint is intact: {error}") from None
+    with partial.open("r+b") as file:
+        os.fsync(file.fileno())
+    partial.replace(path)
+
+
+def read_progress(output: Path) -> Progress:
+    path = checkpoint_path(output)
+    if not path.is_file():
+        raise InputError(f"There is nothing to resume: {path} does not exist")
+    try:
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata()
+        if metadata["format_version"] == str(FORMAT):
+            return Progress(**json.loads(metadata["progress"]))
+    except (SafetensorError, KeyError, TypeError, ValueError) as error:
+        raise InputError(f"{path} is damaged, or not a checkpoint: {error}") from None
+    raise InputError(f"{path} has format {metadata['format_version']!r}; upgrade timm-lipshift to resume it")
+
+
+def restore(output: Path, modules: nn.Module, optimizer: Optimizer) -> None:
+    weights: dict[str, Tensor] = {}
+    states: dict[int, dict[str, Tensor]] = {}
+    for name, tensor in load_file(checkpoint_path(output)).items():
+        owner, _, key = name.partition(".")
+        if owner == "modules":
+            weights[key] = tensor
+        else:
+            index, _, key = key.partition(".")
+            states.setdefault(int(index), {})[key] = tensor.clone()
+    modules.load_state_dict(weights)
+    optimizer.load_state_dict({"state": states, "param_groups": optimizer.state_dict()["param_groups"]})

@@ -1,0 +1,133 @@
+"""The settings of a run. Defaults are the paper's; `docs/training.md` explains each."""
+
+from fractions import Fraction
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from ..models.base import DEFAULT_EPS
+
+
+def _number(value: object) -> object:
+    """Read `36/255`, and `5e-4`, which YAML leaves as text."""
+    if isinstance(value, str) and len(value) < 64:
+        try:
+            return float(Fraction(value.replace(" ", ""))) if "/" in value else float(value)
+        except (ValueError, ZeroDivisionError):
+            pass
+    return value
+
+
+def _pair(value: object) -> object:
+    return [value, value] if isinstance(value, int) else value
+
+
+def _list(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+NonNegative = Annotated[float, BeforeValidator(_number), Field(ge=0)]
+Positive = Annotated[float, BeforeValidator(_number), Field(gt=0)]
+Share = Annotated[float, BeforeValidator(_number), Field(ge=0, le=1)]
+Rate = Annotated[float, BeforeValidator(_number), Field(ge=0, lt=1)]
+Count = Annotated[int, Field(ge=1)]
+Whole = Annotated[int, Field(ge=0)]
+Text = Annotated[str, Field(min_length=1)]
+Sides = Annotated[list[Count], BeforeValidator(_pair), Field(min_length=2, max_length=2)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
+
+
+class ModelConfig(Section):
+    """A registered name, and arguments for `timm.create_model`. Those left out keep the variant's own."""
+
+    name: Text = "lipshiftv2_pico"
+    depths: list[Whole] | None = None
+    drop_rate: Rate | None = None
+    drop_path_rate: Rate | None = None
+    embed_dim: Count | None = None
+    branch_scale: NonNegative | None = None
+    conv_scale: NonNegative | None = None
+    widths: list[Count] | None = None
+    patch_size: Count | None = None
+    activation: Literal["abs", "maxmin"] | None = None
+    shift_divisions: Annotated[int, Field(ge=4)] | None = None
+
+    def arguments(self) -> dict[str, Any]:
+        return self.model_dump(exclude={"name"}, exclude_none=True)
+
+
+class DataConfig(Section):
+    source: Text = "cifar10"
+    img_size: Sides | None = None
+    validation_fraction: Rate = 0.02
+    crop_padding: Whole = 4
+    flip: bool = False
+    generated: Text | None = None
+    generated_count: Count | None = None
+    generated_ratio: NonNegative = 3.0
+
+
+class LossConfig(Section):
+    name: Literal["emma", "trades", "margin"] = "emma"
+    temperature: Positive | None = None
+    eps_multiple: NonNegative = 1.0
+    eps_ramp: Share = 2 / 3
+    trades_weight: NonNegative = 1.0
+
+
+class OptimizerConfig(Section):
+    name: Literal["adamw", "orthogonal"] = "adamw"
+    lr: Positive = 5e-4
+    gain_lr: NonNegative | None = None
+    orthogonal_lr: Annotated[float, BeforeValidator(_number), Field(gt=0, le=0.5)] = 0.02
+    momentum: Rate = 0.9
+    beta2: Rate = 0.999
+    weight_decay: NonNegative = 0.01
+    clip: Positive | None = 3.0
+    schedule: Literal["cosine", "linear"] = "cosine"
+    hold: Rate = 0.0
+    final_lr_share: Share = 0.01
+    average_decay: Rate = 0.0
+
+
+class EstimateConfig(Section):
+    vectors: Count = 1
+    iterations: Count = 1
+
+
+class RuntimeConfig(Section):
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    compile: Literal["auto"] | bool = "auto"
+    threads: Count | None = None
+
+
+class TrainConfig(Section):
+    format_version: Literal[1] = 1
+    model: ModelConfig = ModelConfig()
+    data: DataConfig = DataConfig()
+    loss: LossConfig = LossConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    estimate: EstimateConfig = EstimateConfig()
+    runtime: RuntimeConfig = RuntimeConfig()
+    eps: NonNegative = DEFAULT_EPS
+    epochs: Count = 500
+    max_steps: Count | None = None
+    batch_size: Count = 128
+    accumulation: Count = 1
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    prove_every: Whole = 0
+    log_with: Annotated[list[Text], BeforeValidator(_list)] = []
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if self.batch_size % self.accumulation:
+            raise ValueError(f"accumulation ({self.accumulation}) must divide batch_size ({self.batch_size})")
+        if self.data.generated_count and not self.data.generated:
+            raise ValueError(
+                "this recipe mixes in generated images: name them with --generated PATH, "
+                "or set data.generated_count=null"
+            )
+        return self

@@ -1,0 +1,41 @@
+"""From images to the loss, in one forward pass, so that gradients through the estimate are reduced too."""
+
+import torch
+from torch import Tensor, nn
+
+from ..models import CertifiedModel
+from .config import LossConfig, TrainConfig
+from .estimate import LipschitzEstimate
+from .losses import emma_loss, margin_loss, trades_loss
+from .optimizer import orthogonal_weights
+
+
+class Objective(nn.Module):
+    def __init__(self, model: CertifiedModel, config: TrainConfig) -> None:
+        super().__init__()
+        self.model, self.config = model, config
+        self.estimate = LipschitzEstimate(
+            model, config.estimate.vectors, orthogonal_weights(model, config.optimizer)
+        )
+        self.features = model.forward_features
+
+    def forward(self, images: Tensor, labels: Tensor, eps: float) -> Tensor:
+        features = self.features(images)
+        # Margins are small differences of logits, which half precision would blur.
+        with torch.autocast(images.device.type, enabled=False):
+            logits = self.model.forward_head(features.float())
+            trunk, margins = self.estimate(self.config.estimate.iterations)
+            loss = self.config.loss
+            logits, margins = tempered(logits, margins, trunk, loss)
+            if loss.name == "trades":
+                return trades_loss(logits, labels, margins, eps, loss.trades_weight)
+            return (emma_loss if loss.name == "emma" else margin_loss)(logits, labels, margins, eps)
+
+
+def tempered(
+    logits: Tensor, margins: Tensor, trunk: Tensor | float, loss: LossConfig
+) -> tuple[Tensor, Tensor]:
+    """A temperature is in units of the features' constant, so that scaling the network cannot undo it."""
+    if loss.temperature is None:
+        return logits, margins
+    return logits / (loss.temperature * trunk), margins / (loss.temperature * trunk)

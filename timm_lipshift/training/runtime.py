@@ -1,0 +1,151 @@
+"""Fit a run to its hardware: processes, threads, precision and compilation."""
+
+import ctypes
+import logging
+import os
+import platform
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal, TypedDict
+
+import psutil
+import torch
+from accelerate import Accelerator, DistributedDataParallelKwargs
+from accelerate.state import AcceleratorState
+from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
+from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from ..errors import InputError
+from ..models import CertifiedModel
+from .config import TrainConfig
+
+Precision = Literal["fp32", "bf16", "fp16"]
+
+# Compiling takes about a minute. These are the forward FLOPs of a run from which that is repaid.
+_FLOPS_WORTH_COMPILING = {"cpu": 1.5e13, "cuda": 1e15}
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+class Choices(TypedDict):
+    """What `auto` came to. A checkpoint records it, so that a resumed run computes the same way."""
+
+    device: str
+    precision: Precision
+    compile: bool
+    threads: int
+
+
+def choose(config: TrainConfig, model: CertifiedModel, images_to_see: int) -> Choices:
+    device = "cuda" if torch.cuda.is_available() and not _launcher_says_cpu() else "cpu"
+    wish = config.runtime
+    compile_ = wish.compile
+    if compile_ == "auto":
+        compile_ = forward_flops(model) * images_to_see >= _FLOPS_WORTH_COMPILING[device]
+    return Choices(
+        device=device,
+        precision=_best_precision(device) if wish.precision == "auto" else wish.precision,
+        compile=compile_,
+        threads=wish.threads or _threads(),
+    )
+
+
+def check_trackers(config: TrainConfig) -> None:
+    """accelerate only warns about a tracker that is missing, and the run would go unlogged."""
+    for name in config.log_with:
+        if name not in LOGGER_TYPE_TO_CLASS:
+            raise InputError(f"log_with names {name!r}; accelerate knows {', '.join(LOGGER_TYPE_TO_CLASS)}")
+        if name not in map(str, get_available_trackers()):
+            raise InputError(f"log_with names {name!r}, which is not installed: pip install {name}")
+
+
+def start(config: TrainConfig, choices: Choices, output: Path) -> Accelerator:
+    on_cpu = choices["device"] == "cpu"
+    if on_cpu and choices["precision"] == "fp16":
+        raise InputError("fp16 needs a GPU; on a CPU set runtime.precision to bf16 or fp32")
+    AcceleratorState._reset_state(True)  # else a second run in this process inherits the first's precision
+    accelerator = Accelerator(
+        cpu=on_cpu,
+        mixed_precision="no" if choices["precision"] == "fp32" else choices["precision"],
+        log_with=list(config.log_with) or None,
+        project_dir=output / "logs",
+        kwargs_handlers=[DistributedDataParallelKwargs(gradient_as_bucket_view=True)],
+    )
+    processes = accelerator.num_processes
+    if processes != int(os.environ.get("WORLD_SIZE", 1)):
+        raise InputError(
+            f"{os.environ['WORLD_SIZE']} processes were launched, but accelerate sees {processes}"
+        )
+    if config.batch_size % (processes * config.accumulation):
+        raise InputError(
+            f"batch_size ({config.batch_size}) must divide among {processes} processes "
+            f"times {config.accumulation} accumulation steps"
+        )
+    torch.set_num_threads(choices["threads"])
+    if on_cpu:
+        keep_freed_memory()
+    return accelerator
+
+
+def forward_flops(model: CertifiedModel) -> int:
+    """Count the matrix arithmetic of one image's forward pass."""
+    x, training = next(model.parameters()).new_zeros(1, model.in_chans, *model.img_size), model.training
+    with torch.no_grad(), FlopCounterMode(display=False) as counter:
+        model.eval()(x)
+    model.train(training)
+    return counter.get_total_flops()
+
+
+def compiled_or_eager(
+    model: CertifiedModel, trial: Tensor, accelerator: Accelerator
+) -> Callable[..., Tensor] | None:
+    """Compile the features' forward and backward passes, or give None where that fails."""
+    compiled = torch.compile(model.forward_features, dynamic=False)
+    buffers = [buffer.clone() for buffer in model.buffers()]
+    try:
+        with accelerator.autocast():
+            features = compiled(trial)
+        features.float().mean().backward()
+    except Exception as error:  # a missing compiler shows up as any of several errors
+        logging.getLogger(__name__).info("Training without torch.compile: %s", error)
+        return None
+    finally:
+        _restore(model, buffers)
+    return compiled
+
+
+def keep_freed_memory() -> None:
+    """glibc returns each large tensor to the kernel, and faulting it in again costs a tenth of a step."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 2**30)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def _restore(model: nn.Module, buffers: list[Tensor]) -> None:
+    model.zero_grad()
+    for buffer, saved in zip(model.buffers(), buffers, strict=True):
+        buffer.copy_(saved)
+
+
+def _best_precision(device: str) -> Precision:
+    launched_with = os.environ.get("ACCELERATE_MIXED_PRECISION")
+    if launched_with in ("bf16", "fp16"):
+        return "bf16" if launched_with == "bf16" else "fp16"
+    if device == "cuda":
+        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
+    return "bf16" if torch.cpu._is_avx512_bf16_supported() else "fp32"
+
+
+def _launcher_says_cpu() -> bool:
+    return os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true")
+
+
+def _threads() -> int:
+    """`accelerate launch` sets OMP_NUM_THREADS=1 unasked, which would leave all other cores idle."""
+    if "ACCELERATE_MIXED_PRECISION" not in os.environ or os.environ.get("OMP_NUM_THREADS") != "1":
+        return torch.get_num_threads()
+    cores = psutil.cpu_count(logical=False) or 1
+    if hasattr(os, "sched_getaffinity"):
+        cores = min(cores, len(os.sched_getaffinity(0)))
+    return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))

@@ -1,0 +1,8 @@
+"""`accelerate launch train.py ...` runs `lipshift train ...`."""
+
+import sys
+
+from timm_lipshift.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main(["train", *sys.argv[1:]]))
