@@ -3,9 +3,16 @@
 import math
 from collections.abc import Iterable
 
+import torch
 from torch import Tensor
 
 UNIT_ROUNDOFF = 2.0**-53
+_SUBNORMAL = torch.ones(1, dtype=torch.int32, device="cpu").view(torch.float32)
+
+
+def flushes_subnormals() -> bool:
+    """After `torch.set_flush_denormal(True)`, the smallest numbers read as zero."""
+    return float(_SUBNORMAL) == 0
 
 
 def gamma(roundings: int) -> float:

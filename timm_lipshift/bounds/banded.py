@@ -95,6 +95,7 @@ def _lanczos(kernel: Tensor, height: int, width: int) -> float:
         known = basis[: step + 1]
         overlaps = known @ vector
         vector = vector - overlaps @ known
+        vector = vector - (known @ vector) @ known  # one pass is too few where singular values crowd
         tridiagonal[step, step], tridiagonal[step + 1, step] = overlaps[-1], vector.norm()
         exhausted = step + 1 == steps or vector.norm() < 1e-7
         if exhausted or step % 8 == 7:

@@ -1,5 +1,6 @@
 """Refuse modules that might compute something other than what their bound describes."""
 
+import inspect
 from collections.abc import Iterator
 
 import torch
@@ -10,11 +11,18 @@ from ..errors import CertificationError
 
 IDENTITIES_AT_INFERENCE = (nn.Identity, nn.Dropout, DropPath)
 
-_FORWARDS: dict[type, object] = {cls: cls.forward for cls in (*IDENTITIES_AT_INFERENCE, nn.Sequential)}
+# Each trusted class, with the methods that it had when it was registered.
+_METHODS: dict[type, dict[str, object]] = {}
 
 
 def register(cls: type[nn.Module]) -> None:
-    _FORWARDS[cls] = cls.forward
+    own = (name for base in cls.__mro__ if base not in (nn.Module, nn.Sequential) for name in vars(base))
+    names = {"forward", *(name for name in own if not name.startswith("__"))}
+    _METHODS[cls] = {name: getattr(cls, name) for name in names if inspect.isfunction(getattr(cls, name))}
+
+
+for _known in (*IDENTITIES_AT_INFERENCE, nn.Sequential):
+    register(_known)
 
 
 def audit(module: nn.Module, name: str) -> None:
@@ -29,20 +37,29 @@ def audit(module: nn.Module, name: str) -> None:
 
 def _objections(module: nn.Module) -> Iterator[str]:
     cls = type(module)
-    if cls not in _FORWARDS:
+    if cls not in _METHODS:
         yield "it has no known Lipschitz bound"
-    if cls.forward is not _FORWARDS[cls]:
-        yield "its class's forward was replaced"
+    for key, method in _METHODS[cls].items():
+        if getattr(cls, key) is not method:
+            yield f"its class's '{key}' was replaced"
     if module._forward_hooks or module._forward_pre_hooks:
         yield "it has a forward hook, which could change its output; remove the hook first"
     for key, value in vars(module).items():
-        if callable(value) and hasattr(cls, key):
+        if callable(value) and hasattr(cls, key) and not _is_own_method(module, key):
             yield f"its '{key}' was wrapped or replaced, as compiling and accelerate do; load a fresh copy"
     for key, tensor in tensors_of(module).items():
         if type(tensor) not in (nn.Parameter, torch.Tensor) or tensor.layout != torch.strided:
             yield f"its '{key}' is not a plain dense tensor"
         if tensor.is_meta:
             yield "its weights are on the meta device, and have no values"
+
+
+def _is_own_method(module: nn.Module, key: str) -> bool:
+    """Unwrapping leaves the original method behind as an attribute."""
+    value = vars(module)[key]
+    return (
+        inspect.ismethod(value) and value.__self__ is module and value.__func__ is getattr(type(module), key)
+    )
 
 
 def tensors_of(module: nn.Module) -> dict[str, torch.Tensor]:

@@ -13,6 +13,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
+from ..bounds.arithmetic import flushes_subnormals
 from ..errors import CertificationError
 from .audit import audit, tensors_of
 
@@ -20,7 +21,6 @@ Key = TypeVar("Key", bound=Hashable)
 Result = TypeVar("Result")
 
 _BOOKKEEPING = frozenset(vars(nn.Module()))
-_SUBNORMAL = torch.ones(1, dtype=torch.int32, device="cpu").view(torch.float32)
 
 
 @dataclass
@@ -55,8 +55,7 @@ def _on_cpu() -> AbstractContextManager[Any]:
 
 
 def _state(module: nn.Module) -> tuple[list[object], list[Tensor]]:
-    # With `torch.set_flush_denormal(True)`, the smallest weights read as zero.
-    settings: list[object] = [float(_SUBNORMAL) == 0]
+    settings: list[object] = [flushes_subnormals()]
     tensors = []
     for path, part in module.named_modules(remove_duplicate=False):
         own = tensors_of(part)

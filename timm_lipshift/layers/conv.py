@@ -8,7 +8,6 @@ from timm.layers import register_notrace_module
 from torch import Tensor, nn
 
 from ..bounds import Enclosure, Rounding, convolution_method, convolution_norm, matrix_norm
-from ..bounds.arithmetic import frobenius_up
 from . import fused, winograd
 from .base import LayerBound, LipschitzLayer, Size, provable, weights
 
@@ -117,12 +116,11 @@ class LiResConv(LipschitzLayer):
 
     def rounding(self, size: Size) -> Rounding:
         channels, height, width = size
-        scale = weights(self.scale, channels).magnitude
-        matrix = weights(self.weight, channels, channels, 3, 3).value.flatten(1) * scale[:, None]
+        matrix = weights(self.weight, channels, channels, 3, 3).value.flatten(1)
         # Each pixel enters nine patches, which triples the norm.
-        scaled = Rounding.of_linear(3 * matrix, weights(self.bias, channels).value * scale, height * width)
-        underflow = Rounding.of(math.prod(size), terms=9 * channels).floor * frobenius_up(scale)
-        return scaled.then(Rounding(floor=underflow)).plus_input()
+        convolution = Rounding.of_linear(3 * matrix, weights(self.bias, channels).value, height * width)
+        scale = float(weights(self.scale, channels).magnitude.max())
+        return convolution.then(Rounding.of(math.prod(size), scale)).plus_input()
 
     def prove(self, size: Size) -> LayerBound:
         norm = convolution_norm(self.kernel(size[0]), size[1], size[2])

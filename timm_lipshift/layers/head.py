@@ -9,6 +9,7 @@ from timm.layers import register_notrace_module
 from torch import Tensor, nn
 
 from ..bounds import Enclosure, Rounding, matrix_norm, product_up, round_up, row_distances
+from ..bounds.rounding import biased_terms
 from ..errors import CertificationError
 from .base import LayerBound, LipschitzLayer, Size, provable, require_parts, weights
 from .conv import orthogonal_
@@ -63,7 +64,8 @@ class NormalizedLinear(LipschitzLayer):
     def rounding(self, size: Size) -> Rounding:
         """Model the error of one output, not of all together."""
         offset = float(weights(self.bias, len(self.weight)).magnitude.max())
-        return Rounding.of(1, terms=size[0]).then(Rounding.of(1, offset=offset, terms=size[0]))
+        product = Rounding.of(1, offset=offset, terms=size[0], biased=biased_terms(self.matrix(size).value))
+        return Rounding.of(1, terms=size[0]).then(product)
 
     def prove(self, size: Size) -> LayerBound:
         outputs = len(self.weight)

@@ -25,8 +25,8 @@ class PixelNorm(LipschitzLayer):
         return (x - 0.5) / self.std
 
     def prove(self, size: Size) -> LayerBound:
-        if not 1e-30 < self.std < 1e30:
-            raise CertificationError(f"its std must be positive and finite, and is {self.std}")
+        if not (isinstance(self.std, int | float) and 1e-30 < self.std < 1e30):
+            raise CertificationError(f"its std must be one positive, finite number, and is {self.std}")
         entries, gain = math.prod(size), round_up(1 / self.std)
         return LayerBound(gain, "scale", size, Rounding.of(entries, gain, gain * math.sqrt(entries) / 2))
 

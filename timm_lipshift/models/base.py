@@ -6,7 +6,7 @@ from numbers import Integral, Real
 from typing import Any
 
 import torch
-from timm.models import checkpoint_seq
+from timm.models import checkpoint
 from timm.models._features import feature_take_indices
 from torch import Tensor, nn
 
@@ -61,7 +61,9 @@ class CertifiedModel(nn.Module):
     def forward_features(self, x: Tensor) -> Tensor:
         x = self.stem(x)
         if self.grad_checkpointing and not torch.jit.is_scripting():
-            return checkpoint_seq(self.stages, x, flatten=True)
+            for stage in self.stages:
+                x = _checkpointed(stage, x)
+            return x
         return self.stages(x)
 
     def forward_head(self, x: Tensor, pre_logits: bool = False) -> Tensor:
@@ -84,7 +86,7 @@ class CertifiedModel(nn.Module):
         with strict_inference(self, like.device):
             certifier = Certifier(steps, self.head, size)
             chunks = pixels.split(max(1, _PIXELS_PER_CHUNK // (size[1] * size[2])))
-            _, labels, radii = zip(*map(certifier, chunks), strict=True)
+            labels, radii = zip(*map(certifier, chunks), strict=True)
         label, radius = torch.cat(labels), torch.cat(radii)
         device = "cpu" if x.device.type == "mps" else x.device  # it has no float64
         return Certificate(label.to(device), radius.to(device), (radius > radius_wanted).to(device))
@@ -167,7 +169,7 @@ class CertifiedModel(nn.Module):
         for index, stage in enumerate(self.stages):
             if index <= last or not stop_early:
                 if self.grad_checkpointing and not torch.jit.is_scripting():
-                    x = checkpoint_seq(stage, x)
+                    x = _checkpointed(stage, x)
                 else:
                     x = stage(x)
                 if index in taken:
@@ -188,6 +190,13 @@ class CertifiedModel(nn.Module):
         if prune_head:
             self.reset_classifier(0, "")
         return taken
+
+
+def _checkpointed(stage: nn.Module, x: Tensor) -> Tensor:
+    """timm's `checkpoint_seq` would run a repeated block only once, and so part from the proof."""
+    for block in stage if isinstance(stage, nn.Sequential) else [stage]:
+        x = checkpoint(block, x)
+    return x
 
 
 def _as_eps(eps: object) -> float:

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..bounds import certified_radius
+from ..bounds import Rounding, certified_radius, product_up
+from ..bounds.rounding import SAFE_MAGNITUDE
 from ..errors import CertificationError
 from ..layers import NormalizedHead
 from ..layers.base import Size
@@ -31,27 +32,35 @@ class Certifier:
                 "Cannot certify: the weights are so large that the bound overflows float64"
             )
 
-    def __call__(self, pixels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Give logits, labels and radii, on the CPU, by running the very layers that were proven."""
-        # The features' rounding error: for the image, and what a perturbation adds for each unit of its norm.
+    def __call__(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        """Give labels and radii, on the CPU, by running the very layers that were proven."""
+        # The features' rounding error: for the image, and what a perturbation adds per unit of its norm.
         error, growth, reach = torch.zeros(len(pixels), dtype=torch.float64, device="cpu"), 0.0, 1.0
+        room = torch.full_like(error, math.inf)
         x = pixels
         for layer, bound in zip(self.layers, self.bounds, strict=True):
-            slope, floor = bound.rounding.slope, bound.rounding.floor
-            error = error * bound.lipschitz + floor + (slope * _norms(x) if slope else 0)
-            growth, reach = growth * bound.lipschitz + slope * reach, reach * bound.lipschitz
-            x = layer(x)
-        logits = self.head(x).cpu()
+            error, growth = error * bound.lipschitz + bound.rounding.floor, growth * bound.lipschitz
+            if slope := bound.rounding.slope:
+                norms = _norms(x)
+                error, growth = error + slope * norms, growth + slope * reach
+                room = room.minimum(_room_before_overflow(bound.rounding, norms, reach))
+            x, reach = layer(x), product_up([reach, bound.lipschitz])
+        logits, norms = self.head(x).cpu(), _norms(x)
         label = logits.argmax(1)
 
         head, rounding = self.margins.lipschitz[label], self.margins.rounding
-        margin_error = head * error[:, None] + 2 * (rounding.slope * _norms(x)[:, None] + rounding.floor)
+        margin_error = head * error[:, None] + 2 * (rounding.slope * norms[:, None] + rounding.floor)
         margin_growth = head * growth + 2 * rounding.slope * reach
         # Twice the error: once for the image, once for its perturbed copy.
         radius = certified_radius(
             logits, label, self.margin_lipschitz[label] + margin_growth, 2 * margin_error
         )
-        return logits, label, radius
+        return label, radius.minimum(room).minimum(_room_before_overflow(rounding, norms, reach))
+
+
+def _room_before_overflow(rounding: Rounding, norms: Tensor, reach: float) -> Tensor:
+    """Limit the radius to where a perturbed copy stays within float32's range in this layer."""
+    return ((SAFE_MAGNITUDE / max(rounding.peak, 1) - norms.clamp_min(1)) / reach).nan_to_num(0).clamp_min(0)
 
 
 def _norms(x: Tensor) -> Tensor:

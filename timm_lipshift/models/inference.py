@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -29,7 +30,8 @@ def strict_inference(model: nn.Module, device: torch.device) -> Iterator[None]:
         backends = torch.backends
         for operation in (backends.cuda.matmul, backends.mkldnn.matmul, backends.mkldnn.conv):  # type: ignore[attr-defined]
             if operation.fp32_precision not in ("ieee", "none"):
-                override(operation, "fp32_precision", "ieee")
+                stack.callback(_restore_precision, operation, operation.fp32_precision)
+                operation.fp32_precision = "ieee"
         if device.type == "cuda":
             override(backends.cudnn, "enabled", False)
         stack.enter_context(backends.nnpack.flags(enabled=False))
@@ -37,6 +39,13 @@ def strict_inference(model: nn.Module, device: torch.device) -> Iterator[None]:
         stack.enter_context(torch.no_grad())
         _require_true_float32(device)
         yield
+
+
+def _restore_precision(operation: Any, precision: str) -> None:
+    """A value that was inherited from the global flag must go on following it."""
+    operation.fp32_precision = "none"
+    if operation.fp32_precision != precision:
+        operation.fp32_precision = precision
 
 
 def _require_true_float32(device: torch.device) -> None:

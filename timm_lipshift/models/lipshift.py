@@ -58,10 +58,16 @@ class Block(LipschitzLayer):
 
     def prove(self, size: Size) -> LayerBound:
         require_parts(
-            self, shift=Shift, norm=CenterNorm, conv=LiResConv, act=MaxMin, drop_path=IDENTITIES_AT_INFERENCE
+            self,
+            shift=(Shift, nn.Identity),
+            norm=CenterNorm,
+            conv=LiResConv,
+            act=MaxMin,
+            drop_path=IDENTITIES_AT_INFERENCE,
         )
         channels, height, width = size
-        self.shift.prove(size)
+        if isinstance(self.shift, Shift):
+            self.shift.prove(size)
         self.act.prove(size)
         largest_scale = float(weights(self.scale, channels).magnitude.max())
         scale = Enclosure.exact(self.pair_scale()).reshape(-1, 1, 1, 1)

@@ -89,13 +89,22 @@ class LipShiFTv2(CertifiedModel):
             raise InputError("drop_path_rate must be 0: LipShiFTv2 has no residual branches to drop")
         factory: dict[str, Any] = {"device": device, "dtype": dtype}
 
-        stages = [
-            LipschitzSequential(
-                _unit(PatchConv(previous, width, 2 if index else patch_size, **factory), activation),
-                *(_block(width, activation, shift_divisions, **factory) for _ in range(depths[index])),
+        stages = []
+        for index, (width, depth) in enumerate(zip(widths, depths, strict=True)):
+            merge = (
+                PatchConv(widths[index - 1], width, 2, **factory)
+                if index
+                else PatchConv(in_chans, width, patch_size, **factory)
             )
-            for index, (previous, width) in enumerate(zip([in_chans, *widths], widths, strict=False))
-        ]
+            # A merge that a shift follows gains nothing from an activation. The last stage is one pixel at 32 px.
+            is_linear = depth > 0 and index + 1 < len(widths)
+            opening = (
+                LipschitzSequential(OrderedDict[str, nn.Module](conv=merge))
+                if is_linear
+                else _unit(merge, activation)
+            )
+            blocks = (_block(width, activation, shift_divisions, **factory) for _ in range(depth))
+            stages.append(LipschitzSequential(opening, *blocks))
         super().__init__(
             LipschitzSequential(OrderedDict[str, nn.Module](pixels=PixelNorm(), drop=nn.Dropout(drop_rate))),
             stages,

@@ -15,6 +15,8 @@ def as_pixels(x: object, channels: int, like: Tensor) -> Tensor:
     """Give NCHW pixels in [0, 1], with the type and device of `like`."""
     if not isinstance(x, Tensor):
         raise CertificationError(f"certify takes a torch.Tensor, not a {type(x).__name__}")
+    if x.layout != torch.strided or x.is_meta:
+        raise CertificationError("certify takes a dense tensor that holds values")
     if x.ndim not in (3, 4) or 0 in x.shape[-2:]:
         raise CertificationError(f"certify takes images as NCHW or CHW; got shape {tuple(x.shape)}")
     if x.shape[-3] != channels:
@@ -26,7 +28,7 @@ def as_pixels(x: object, channels: int, like: Tensor) -> Tensor:
     x = x.detach().as_subclass(Tensor).reshape(-1, *x.shape[-3:])
     if x.dtype == torch.uint8:
         return x.to(like) / 255
-    if not x.is_floating_point():
+    if not x.is_floating_point() or x.itemsize < 2:
         raise CertificationError(f"certify takes uint8 pixels, or floats in [0, 1]; got {x.dtype}")
     if len(x):
         _check_range(x)
