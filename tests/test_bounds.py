@@ -165,3 +165,10 @@ def test_ties_and_non_finite_logits_give_radius_zero(logits):
 
 def test_the_allowance_comes_off_the_margin():
     assert radius_of([1.0, 1.0 - 1e-7, 0.0], rates=(0.0, 1e-300, 1.0), allowance=1e-6) == 0
+
+
+@pytest.mark.parametrize("spread", [1e-9, 1e-5, 1e-3])
+def test_a_kernel_near_the_identity_is_bounded_tightly(spread):
+    kernel = torch.nn.init.dirac_(torch.empty(12, 12, 3, 3)).double() + spread * random(0, 12, 12, 3, 3)
+    true = dense_conv_norm(kernel, 4, 4)
+    assert true <= convolution_norm(Enclosure.exact(kernel), 4, 4) <= true * 1.001

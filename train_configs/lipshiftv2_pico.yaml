@@ -3,13 +3,13 @@ model:
   name: lipshiftv2_pico
 data:
   source: cifar10
-  crop_padding: 1
+  crop_padding: 0
   flip: true
 loss:
   name: emma
   temperature: 0.2
-  eps_multiple: 2.5
-  eps_ramp: 0.45
+  eps_multiple: 3
+  eps_ramp: 0.1
 optimizer:
   name: orthogonal
   lr: 3e-3

@@ -88,10 +88,13 @@ def _lanczos(kernel: Tensor, height: int, width: int) -> float:
     basis, tridiagonal = kernel.new_zeros(steps, order), kernel.new_zeros(steps + 1, steps + 1)
     vector = torch.randn(order, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
     proposal = 0.0
+
+    def image(vector: Tensor) -> Tensor:
+        return F.unfold(vector.view(-1, height, width), 3, padding=1).T @ matrix.T
+
     for step in range(steps):
         basis[step] = vector / vector.norm()
-        patches = F.unfold(basis[step].view(-1, height, width), 3, padding=1)
-        vector = F.fold(((patches.T @ matrix.T) @ matrix).T, (height, width), 3, padding=1).flatten()
+        vector = F.fold((image(basis[step]) @ matrix).T, (height, width), 3, padding=1).flatten()
         known = basis[: step + 1]
         overlaps = known @ vector
         vector = vector - overlaps @ known
@@ -99,8 +102,10 @@ def _lanczos(kernel: Tensor, height: int, width: int) -> float:
         tridiagonal[step, step], tridiagonal[step + 1, step] = overlaps[-1], vector.norm()
         exhausted = step + 1 == steps or vector.norm() < 1e-7
         if exhausted or step % 8 == 7:
-            previous = proposal
-            proposal = float(torch.linalg.eigvalsh(tridiagonal[: step + 1, : step + 1])[-1])
+            values, vectors = torch.linalg.eigh(tridiagonal[: step + 1, : step + 1])
+            previous, proposal = proposal, float(values[-1])
             if exhausted or proposal < previous * (1 + _FIRST_SLACK / 8):
                 break
-    return proposal
+    # A gain that some input really has is never too high, whatever rounding did to the iteration.
+    best = vectors[:, -1] @ known
+    return float(image(best).square().sum() / best.square().sum())

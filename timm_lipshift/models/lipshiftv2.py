@@ -67,7 +67,7 @@ class LipShiFTv2(CertifiedModel):
         depths: Sequence[int] = (2, 2, 0, 1),
         patch_size: int = 4,
         activation: str = "abs",
-        shift_divisions: int = 16,
+        shift_divisions: int = 32,
         drop_rate: float = 0.0,
         drop_path_rate: float = 0.0,
         device: torch.device | str | None = None,
@@ -138,14 +138,14 @@ def lipshiftv2_pico(pretrained: bool = False, **kwargs: Any) -> LipShiFTv2:
 
 @register_model
 def lipshiftv2_nano(pretrained: bool = False, **kwargs: Any) -> LipShiFTv2:
-    return _create("lipshiftv2_nano", pretrained, (128, 256, 512, 512), (3, 3, 0, 1), **kwargs)
+    return _create("lipshiftv2_nano", pretrained, (96, 224, 320, 384), (3, 4, 1, 1), **kwargs)
 
 
 @register_model
 def lipshiftv2_small(pretrained: bool = False, **kwargs: Any) -> LipShiFTv2:
-    return _create("lipshiftv2_small", pretrained, (256, 512, 1024, 1024), (6, 6, 2, 2), **kwargs)
+    return _create("lipshiftv2_small", pretrained, (192, 384, 512, 512), (6, 6, 2, 2), **kwargs)
 
 
 @register_model
 def lipshiftv2_base(pretrained: bool = False, **kwargs: Any) -> LipShiFTv2:
-    return _create("lipshiftv2_base", pretrained, (512, 1024, 2048, 2048), (8, 8, 4, 4), **kwargs)
+    return _create("lipshiftv2_base", pretrained, (384, 768, 1024, 1024), (8, 8, 2, 2), **kwargs)

@@ -44,7 +44,7 @@ def choose(config: TrainConfig, model: CertifiedModel, images_to_see: int) -> Ch
         compile_ = forward_flops(model) * images_to_see >= _FLOPS_WORTH_COMPILING[device]
     return Choices(
         device=device,
-        precision=_best_precision(device) if wish.precision == "auto" else wish.precision,
+        precision=best_precision(device) if wish.precision == "auto" else wish.precision,
         compile=compile_,
         threads=wish.threads or _threads(),
     )
@@ -128,7 +128,7 @@ def _restore(model: nn.Module, buffers: list[Tensor]) -> None:
         buffer.copy_(saved)
 
 
-def _best_precision(device: str) -> Precision:
+def best_precision(device: str) -> Precision:
     launched_with = os.environ.get("ACCELERATE_MIXED_PRECISION")
     if launched_with in ("bf16", "fp16"):
         return "bf16" if launched_with == "bf16" else "fp16"

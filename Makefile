@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test test-timm
+
+demo: .venv/installed
+	$(BIN)/lipshift demo
+
+test: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/pytest -q
+
+# timm's own model tests, unmodified, from the source distribution of the installed version.
+test-timm: .venv/installed-dev
+	rm -rf build/timm && mkdir -p build/timm
+	$(BIN)/pip download --quiet --no-deps --no-binary timm --dest build/timm \
+		timm==$$($(BIN)/python -c "from importlib.metadata import version; print(version('timm'))")
+	tar -xzf build/timm/timm-*.tar.gz -C build/timm --strip-components 1
+	rm -r build/timm/timm
+	PYTHONPATH=tests $(BIN)/pytest -q -p timm_suite_plugin -k lipshift build/timm/tests/test_models.py
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/installed-dev: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@ .venv/installed

@@ -1,0 +1,90 @@
+import pytest
+
+from timm_lipshift import InputError
+from timm_lipshift.training import load_config, shipped_configs
+
+
+def from_text(tmp_path, text, encoding="utf-8"):
+    (tmp_path / "mine.yaml").write_bytes(text.encode(encoding))
+    return load_config(tmp_path / "mine.yaml")
+
+
+def test_overrides_are_typed_and_paths_stay_text():
+    overrides = [
+        "optimizer.lr=1e-3",
+        "eps=72/255",
+        "model.depths=[1, 2]",
+        "data.source=2024: a #b",
+        "data.img_size=16",
+    ]
+    config = load_config("lipshift_t", overrides)
+    assert (config.optimizer.lr, config.eps, config.model.depths) == (1e-3, 72 / 255, [1, 2])
+    assert (config.data.source, config.data.img_size) == ("2024: a #b", [16, 16])
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("epoch=3", "Did you mean epochs"),
+        ("optimiser.lr=1", "Did you mean optimizer.lr"),
+        ("lr=1", "Did you mean optimizer.lr"),
+        ("learning_rate=1", "Did you mean optimizer.lr"),
+        ("loss.temprature=1", "Did you mean loss.temperature"),
+        ("model=lipshift_t", "Did you mean model.name"),
+        ("epochs=0", "epochs is 0"),
+        ("epochs=true", "epochs is True"),
+        ("epochs=2.5", "epochs is 2.5"),
+        ("eps=-1", "eps is -1"),
+        ("eps=nan", "finite"),
+        ("eps=1/0", "eps is '1/0'"),
+        ("loss.name=ema", "'emma', 'trades' or 'margin'"),
+        ("model.depths=[1,", "not valid YAML"),
+        ("accumulation=3", "must divide"),
+        ("data.generated_count=5", "--generated PATH"),
+        ("format_version=2", "upgrade"),
+        ("epochs", "key=value"),
+    ],
+)
+def test_a_wrong_key_or_value_is_named(override, message):
+    with pytest.raises(InputError, match=message):
+        load_config("lipshift_t", [override])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_files_as_editors_save_them(tmp_path, encoding):
+    config = from_text(
+        tmp_path, "data:\r\n  source: Fotos/größe\r\nloss:\r\noptimizer.lr: 1e-2\r\n", encoding
+    )
+    assert (config.data.source, config.optimizer.lr) == ("Fotos/größe", 0.01)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "key: value"),
+        ("- a", "key: value"),
+        ("epochs: 1\nepochs: 2", "line 2.*set twice"),
+        ("loss: {name: emma}\nloss.name: trades", "twice"),
+        ("a: &a [1]\nb: *a", "aliases"),
+        ("a: " + "[" * 5000, "deeper"),
+        ("#" * 100_000, "too large"),
+        ("epochs: !!python/object/apply:os.getcwd []", "not valid YAML"),
+        ("data:\n\tsource: x", "line 2"),
+    ],
+    ids=lambda value: value[:12],
+)
+def test_bad_files(tmp_path, text, message):
+    with pytest.raises(InputError, match=message):
+        from_text(tmp_path, text)
+
+
+def test_an_unknown_recipe_suggests_the_nearest():
+    with pytest.raises(InputError, match="Did you mean paper_cifar10"):
+        load_config("paper-cifar10")
+
+
+def test_there_is_a_recipe_for_each_model():
+    import timm
+
+    for name in timm.list_models("lipshift*"):
+        assert load_config(shipped_configs()[name]).model.name == name

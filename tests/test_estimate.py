@@ -1,0 +1,81 @@
+import pytest
+import torch
+from reference import SMALL, small_model
+
+from timm_lipshift.training import LipschitzEstimate, OrthogonalAdamW
+
+
+@pytest.mark.parametrize("family", SMALL)
+@pytest.mark.parametrize(("sides", "vectors"), [((8, 8), 1), ((2, 7), 4), ((40, 36), 2)])
+def test_the_estimate_converges_on_the_proof_from_below(family, sides, vectors):
+    """At 40x36 the first block is proven by frequency, so the estimate must follow it there."""
+    model = small_model(family, img_size=sides)
+    estimate = LipschitzEstimate(model, vectors)
+    trunk, margins = estimate(300)
+    rivals = ~torch.eye(4, dtype=torch.bool)
+    ratios = margins[rivals] / model.margin_lipschitz()[rivals]
+    assert ratios.min() > 0.997 and ratios.max() < 1.0001
+    assert (trunk * estimate.head_norm()).item() == pytest.approx(model.lipschitz_constant(), rel=0.003)
+
+
+def test_descending_the_estimate_lowers_the_proven_bound(model):
+    def trunk_bound():
+        return model.lipschitz_constant() / model.layer_bounds()[-1].lipschitz
+
+    before, estimate = trunk_bound(), LipschitzEstimate(model)
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    for _ in range(30):
+        optimizer.zero_grad()
+        estimate()[0].log().backward()
+        optimizer.step()
+    assert trunk_bound() < before / 2
+
+
+def test_a_block_at_rest_has_finite_gradients_and_can_wake():
+    model = small_model("lipshift", 0, branch_scale=0.0)
+    estimate = LipschitzEstimate(model)
+    estimate()[1].sum().backward()
+    assert all(weight.grad.isfinite().all() for weight in model.parameters() if weight.grad is not None)
+    model.stages[0][1].scale.data += 1
+    assert (estimate(100)[0] * estimate.head_norm()).item() == pytest.approx(
+        model.lipschitz_constant(), rel=0.01
+    )
+
+
+def test_an_estimate_leaves_no_trace_in_the_model(model):
+    before = {key: value.clone() for key, value in model.state_dict().items()}
+    LipschitzEstimate(model)()
+    torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("shape", [(8, 8), (6, 20), (20, 6), (6, 5, 2, 2)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_orthogonal_steps_reach_a_target_and_stay_orthogonal(shape, dtype):
+    weights = [torch.nn.Parameter(torch.nn.init.orthogonal_(torch.empty(shape))) for _ in range(2)]
+    targets = []
+    for weight in weights:
+        left, _, right = torch.linalg.svd(
+            (weight + 0.15 * torch.randn(shape)).flatten(1), full_matrices=False
+        )
+        targets.append((left @ right).view(shape).detach())
+    optimizer = OrthogonalAdamW([{"params": weights, "orthogonal": True}], dtype)
+    for step in range(150):
+        optimizer.param_groups[0]["lr"] = 0.03 * (1 - step / 150)
+        optimizer.zero_grad()
+        sum(
+            (weight - target).square().sum() for weight, target in zip(weights, targets, strict=True)
+        ).backward()
+        optimizer.step()
+        assert (torch.linalg.svdvals(weights[0].flatten(1)) - 1).abs().max() < 1e-3
+    torch.testing.assert_close(weights, targets, atol=0.01, rtol=0)
+
+
+def test_other_groups_take_plain_adamw_steps_and_zero_gradients_move_nothing():
+    ours, theirs, matrix = (
+        torch.nn.Parameter(start) for start in (torch.ones(3), torch.ones(3), torch.eye(3))
+    )
+    groups = [{"params": [ours]}, {"params": [matrix], "orthogonal": True}]
+    ours.grad, theirs.grad, matrix.grad = torch.arange(3.0), torch.arange(3.0), torch.zeros(3, 3)
+    OrthogonalAdamW(groups, lr=0.1).step()
+    torch.optim.AdamW([theirs], lr=0.1).step()
+    torch.testing.assert_close([ours, matrix], [theirs, torch.eye(3)])

@@ -1,0 +1,54 @@
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from timm_lipshift.training import emma_loss, margin_loss, trades_loss
+from timm_lipshift.training.config import OptimizerConfig
+from timm_lipshift.training.schedules import eps_share, lr_share
+
+RATES = 2 * (1 - torch.eye(4))
+FIRST = torch.tensor([0])
+
+
+def test_emma_clips_each_rivals_radius_and_passes_no_gradient_through_it():
+    logits = torch.tensor([[3.0, 0.0, 2.6, 4.0]], requires_grad=True)
+    rates = RATES.clone().requires_grad_()
+    loss = emma_loss(logits, FIRST, rates, 0.5)
+    radii = torch.tensor([0, 0.5, 0.2, 0.005])
+    raised = logits.detach() + 2 * radii
+    torch.testing.assert_close(loss, F.cross_entropy(raised, FIRST))
+    by_logit, by_rate = torch.autograd.grad(loss, [logits, rates])
+    torch.testing.assert_close(by_logit, raised.softmax(1) - F.one_hot(FIRST, 4))
+    torch.testing.assert_close(by_rate[0], raised.softmax(1)[0] * radii)
+
+
+@pytest.mark.parametrize("loss", [emma_loss, margin_loss])
+@pytest.mark.parametrize(("rates", "eps"), [(RATES, 0.0), (0 * RATES, 0.5)])
+def test_without_eps_or_slope_they_are_the_cross_entropy(loss, rates, eps):
+    logits = torch.tensor([[1.0, 1.0, 0.0, 2.0]])
+    torch.testing.assert_close(loss(logits, FIRST, rates, eps), F.cross_entropy(logits, FIRST))
+
+
+def test_margin_loss_raises_every_rival_in_full():
+    assert margin_loss(torch.tensor([[1.0, 0, 0, 0]]), FIRST, RATES, 0.5) == pytest.approx(math.log(4))
+
+
+def test_trades_is_the_divergence_from_the_logits_with_one_more_class():
+    logits = torch.tensor([[1.0, 2.0, 1.5, 0.0]])
+    extended = torch.cat([logits, torch.tensor([[2.5]])], 1)
+    divergence = F.kl_div(extended.log_softmax(1), F.pad(logits.softmax(1), (0, 1)), reduction="sum")
+    expected = F.cross_entropy(logits, FIRST) + 3 * divergence
+    torch.testing.assert_close(trades_loss(logits, FIRST, RATES, 0.5, weight=3), expected)
+
+
+def test_the_papers_schedules():
+    assert [eps_share(t / 6, 2 / 3) for t in (0, 1, 2, 4, 6)] == pytest.approx([0, 0.25, 0.5, 1, 1])
+    paper = OptimizerConfig()
+    assert [paper.lr * lr_share(t, paper) for t in (0, 0.5, 1)] == pytest.approx([5e-4, 2.525e-4, 5e-6])
+
+
+def test_a_held_then_linear_rate():
+    config = OptimizerConfig(schedule="linear", hold=0.2, final_lr_share=0.0)
+    assert [lr_share(t, config) for t in (0, 0.2, 0.6, 1)] == pytest.approx([1, 1, 0.5, 0])
