@@ -111,8 +111,8 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, nargs="+", default=[600], help="wall times to report at")
     parser.add_argument("--width", type=int, default=32)
     parser.add_argument("--lr", type=float, default=5e-3)
-    parser.add_argument("--temperature", type=float, default=0.125)
-    parser.add_argument("--eps-multiple", type=float, default=2)
+    parser.add_argument("--temperature", type=float, default=0.25)
+    parser.add_argument("--eps-multiple", type=float, default=4)
     parser.add_argument("--tune", action="store_true", help="measure on a validation split, not the test set")
     args = parser.parse_args()
 
@@ -120,7 +120,9 @@ def main() -> None:
     torch.manual_seed(0)
     splits = load_splits(args.data, validation_fraction=0.1 if args.tune else 0.02)
     batches = Batches(splits.train, batch_size=256, seed=0, flip=True)
-    model, loss = RECIPES[args.peer](args.width, args.temperature, args.eps_multiple * math.sqrt(2) * DEFAULT_EPS)
+    model, loss = RECIPES[args.peer](
+        args.width, args.temperature, args.eps_multiple * math.sqrt(2) * DEFAULT_EPS
+    )
     optimizer = schedulefree.AdamWScheduleFree(model.parameters(), lr=args.lr, weight_decay=0)
     # The clock starts with the process, and stops while measuring.
     started, steps = psutil.Process().create_time(), count()

@@ -28,7 +28,7 @@ def test_radii_never_exceed_float64s_whatever_the_scales(family, seed, scales):
 @pytest.mark.parametrize("size", [1e2, 1e4, 1e6])
 @pytest.mark.parametrize("where", ["stem.embed.conv.bias", "stem.embed.conv.weight", "stages.0.1.conv.bias"])
 def test_the_allowance_covers_large_terms_that_cancel(where, size):
-    """CenterNorm removes what all channels share, from the bound and the logits, but not from the rounding."""
+    """CenterNorm removes what all channels share from the logits, but not from the rounding."""
     model, x = small_model("lipshift", 0), torch.rand(200, 3, 8, 8)
     model.get_parameter(where).data += size
     label, radius, _ = model.certify(x)

@@ -1,4 +1,4 @@
-# The paper's family in minutes on a CPU: four narrow blocks whose branches outweigh their skips.
+# The paper's family in minutes on a CPU: three narrow blocks whose branches outweigh their skips.
 model:
   name: lipshift_t_light
   embed_dim: 32
@@ -29,5 +29,5 @@ optimizer:
   final_lr_share: 0
 estimate:
   vectors: 4
-epochs: 10
+epochs: 8
 batch_size: 256

@@ -27,7 +27,7 @@ def pgd_l2(model: nn.Module, x: Tensor, labels: Tensor, eps: float | Tensor, ste
             worst = torch.where((margin < lowest)[:, None, None, None], candidate, worst)
             lowest = torch.minimum(margin, lowest)
             stride = radius * (1 - step / (steps + 1))
-            change = candidate - x - stride * F.normalize(gradient, dim=(1, 2, 3), eps=1e-30)
+            change = candidate - x - stride * F.normalize(gradient.flatten(1), eps=1e-30).view(x.shape)
             length = torch.linalg.vector_norm(change, dim=(1, 2, 3), keepdim=True)
             candidate = (x + change * (radius / length.clamp_min(1e-30)).clamp_max(1)).clamp(0, 1)
     return worst

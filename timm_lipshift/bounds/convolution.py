@@ -26,7 +26,7 @@ def convolution_method(channels: int, height: int, width: int) -> Literal["bande
 
 
 def convolution_norm(kernel: Enclosure, height: int, width: int) -> float:
-    """Bound the norm of a convolution with an [out, in, 3, 3] kernel, zero-padded, on a height x width map."""
+    """Bound the norm of a zero-padded convolution, with an [out, in, 3, 3] kernel, on a map."""
     # On a map one pixel thin, the outer taps meet only padding.
     used = torch.ones(3, 3, dtype=torch.float64)
     if height == 1:

@@ -88,7 +88,7 @@ class CenterNorm(LipschitzLayer):
 @provable
 @register_notrace_module
 class BatchCenter(LipschitzLayer):
-    """Subtract each channel's mean and add a bias: the batch's mean in training, else a frozen running one."""
+    """Subtract each channel's mean (the batch's in training, else a frozen one) and add a bias."""
 
     running_mean: Tensor
 

@@ -26,8 +26,9 @@ def conv3x3(x: Tensor, kernel: Tensor) -> Tensor:
     pixels = x.permute(2, 3, 0, 1).reshape(height * width, -1)
     values = (to_points @ pixels).view(-1, batch, inputs)
     matrices = (taps_to_points @ kernel.reshape(-1, 9).T).view(-1, outputs, inputs)
-    result = from_points @ (values @ matrices.mT).flatten(1)
-    return result.view(height, width, batch, outputs).permute(2, 0, 1, 3).contiguous().permute(0, 3, 1, 2)
+    # In this order the large gradient, the kernel's, comes out in the layout that it is needed in.
+    result = from_points @ (matrices @ values.mT).flatten(1)
+    return result.view(height, width, outputs, batch).permute(3, 0, 1, 2).contiguous().permute(0, 3, 1, 2)
 
 
 @cache

@@ -21,7 +21,6 @@ from .inference import strict_inference
 from .pixels import as_pixels
 
 DEFAULT_EPS = 36 / 255
-_PIXELS_PER_CHUNK = 128 * 32 * 32
 
 
 class CertifiedModel(nn.Module):
@@ -84,10 +83,7 @@ class CertifiedModel(nn.Module):
         pixels = as_pixels(x, self.in_chans, like)
         size = as_size(pixels.shape[1:])
         with strict_inference(self, like.device):
-            certifier = Certifier(steps, self.head, size)
-            chunks = pixels.split(max(1, _PIXELS_PER_CHUNK // (size[1] * size[2])))
-            labels, radii = zip(*map(certifier, chunks), strict=True)
-        label, radius = torch.cat(labels), torch.cat(radii)
+            label, radius = Certifier(steps, self.head, size)(pixels)
         device = "cpu" if x.device.type == "mps" else x.device  # it has no float64
         return Certificate(label.to(device), radius.to(device), (radius > radius_wanted).to(device))
 

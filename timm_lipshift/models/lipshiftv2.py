@@ -96,7 +96,7 @@ class LipShiFTv2(CertifiedModel):
                 if index
                 else PatchConv(in_chans, width, patch_size, **factory)
             )
-            # A merge that a shift follows gains nothing from an activation. The last stage is one pixel at 32 px.
+            # An activation gains nothing just before a shift, but the last stage is too small to shift.
             is_linear = depth > 0 and index + 1 < len(widths)
             opening = (
                 LipschitzSequential(OrderedDict[str, nn.Module](conv=merge))

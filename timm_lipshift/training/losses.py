@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 def emma_loss(logits: Tensor, labels: Tensor, margin_lipschitz: Tensor, eps: float) -> Tensor:
-    """Raise each rival logit by the radius that the image already has against it, up to eps (Hu et al. 2023)."""
+    """Raise each rival logit by the image's present radius against it, up to eps (Hu et al. 2023)."""
     rates = _rival_rates(margin_lipschitz, labels)
     with torch.no_grad():
         margins = logits.gather(1, labels[:, None]) - logits

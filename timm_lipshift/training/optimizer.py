@@ -16,7 +16,7 @@ _ITERATIONS = 3
 
 
 class OrthogonalAdamW(torch.optim.AdamW):
-    """Fused AdamW, except in groups marked `orthogonal=True`, whose matrices keep orthonormal rows or columns.
+    """Fused AdamW, except in groups marked `orthogonal=True`, whose matrices stay (semi-)orthogonal.
 
     Those take Nesterov momentum (the first of `betas`), projected onto the manifold's tangent space and
     orthogonalised, and then one Newton-Schulz step back. Matrices of one shape move as one batch.

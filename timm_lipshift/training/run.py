@@ -17,7 +17,6 @@ from ..audit import evaluate
 from ..data import GeneratedSet, Splits, load_splits
 from ..errors import InputError
 from ..hub import export_model, load_model
-from ..models import CertifiedModel
 from . import checkpoint, runtime
 from .checkpoint import Progress
 from .config import ModelConfig, TrainConfig
@@ -104,7 +103,7 @@ def _check_model(config: ModelConfig) -> None:
         nearest = get_close_matches(config.name, names, n=1)
         hint = f"Did you mean {nearest[0]}?" if nearest else f"Choose from {', '.join(names)}"
         raise InputError(f"{config.name!r} is not a model that can be trained here. {hint}")
-    family: type[CertifiedModel] = type(timm.create_model(config.name, device="meta"))
+    family = type(timm.create_model(config.name, device="meta"))
     for key in config.arguments().keys() - inspect.signature(family).parameters.keys():
         raise InputError(f"model.{key} does not apply to {config.name}; set model.{key}=null")
     _create(config, device="meta")

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from ..errors import InputError
+from ..layers import LiResConv
 from ..models import CertifiedModel
 from .config import TrainConfig
 
@@ -41,7 +42,9 @@ def choose(config: TrainConfig, model: CertifiedModel, images_to_see: int) -> Ch
     wish = config.runtime
     compile_ = wish.compile
     if compile_ == "auto":
-        compile_ = forward_flops(model) * images_to_see >= _FLOPS_WORTH_COMPILING[device]
+        # Compiled float32 convolutions on a CPU lose the Toom-Cook path, and run at under half the speed.
+        loses = device == "cpu" and any(isinstance(module, LiResConv) for module in model.modules())
+        compile_ = not loses and forward_flops(model) * images_to_see >= _FLOPS_WORTH_COMPILING[device]
     return Choices(
         device=device,
         precision=best_precision(device) if wish.precision == "auto" else wish.precision,

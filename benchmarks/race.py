@@ -1,0 +1,87 @@
+"""VRA against wall time on CIFAR-10: our runs and the peers', taking turns, each in a fresh process.
+
+Every clock starts with its process. Ours also counts validation, the export, the proof and the test pass;
+the peers' stops while they are measured.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+
+Point = dict[str, float]
+
+OURS = "lipshiftv2_pico (bound proven)"
+# From a first, coarse tuning on a validation split. Tune further before publishing a comparison.
+PEERS = {
+    "deel-torchlip (bound assumed)": "torchlip --width 16 --lr 3e-3",
+    "orthogonium (bound assumed)": "orthogonium-staged --width 16 --lr 2e-2",
+}
+OUR_EPOCHS = [1, 2, 10]
+
+
+def ours(data: str, epochs: int) -> Point:
+    with tempfile.TemporaryDirectory() as output:
+        started = time.monotonic()
+        command = [
+            "-m",
+            "timm_lipshift",
+            "train",
+            "--data",
+            data,
+            "--output",
+            output,
+            "--epochs",
+            str(epochs),
+        ]
+        subprocess.run([sys.executable, *command], check=True, stdout=sys.stderr)
+        seconds, results = time.monotonic() - started, json.loads((Path(output) / "results.json").read_text())
+    return {"seconds": seconds, "epochs": epochs, "clean": results["clean"], "vra": results["vra"]}
+
+
+def peer(data: str, arguments: str, seconds: float) -> list[Point]:
+    marks = [str(seconds * share) for share in (0.1, 0.25, 0.5, 1)]
+    command = [
+        str(Path(__file__).with_name("peers.py")),
+        *arguments.split(),
+        "--data",
+        data,
+        "--seconds",
+        *marks,
+    ]
+    lines = subprocess.run([sys.executable, *command], check=True, stdout=subprocess.PIPE, text=True).stdout
+    return [json.loads(line) for line in lines.splitlines()]
+
+
+def plot(curves: dict[str, list[Point]], path: Path) -> None:
+    figure, axes = plt.subplots(figsize=(6.4, 3.8), layout="constrained")
+    for name, points in curves.items():
+        axes.plot([p["seconds"] for p in points], [100 * p["vra"] for p in points], marker="o", label=name)
+    axes.set(xlabel="Wall time, with start-up (s)", ylabel="CIFAR-10 test VRA at 36/255 (%)", xlim=(0, None))
+    axes.grid(alpha=0.3)
+    axes.legend()
+    figure.savefig(path, dpi=110)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", default="cifar10")
+    parser.add_argument("--seconds", type=float, default=600, help="for each peer")
+    parser.add_argument("--plot", type=Path, default=Path("docs/race.png"))
+    args = parser.parse_args()
+    curves: dict[str, list[Point]] = {OURS: []}
+    for epochs, name in zip(OUR_EPOCHS, [*PEERS, None], strict=True):
+        curves[OURS].append(ours(args.data, epochs))
+        if name:
+            curves[name] = peer(args.data, PEERS[name], args.seconds)
+        print(json.dumps(curves), flush=True)
+    plot(curves, args.plot)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,99 @@
+"""Speed and memory, as ratios from one run. Run it on an idle machine, one measurement to a process."""
+
+import argparse
+import resource
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import timm
+import torch
+
+from timm_lipshift.audit import evaluate
+from timm_lipshift.data import ImageSet
+from timm_lipshift.training import load_config
+from timm_lipshift.training.run import prepare
+from timm_lipshift.training.runtime import forward_flops
+
+
+def alternating(*calls: Callable[[], object], rounds: int) -> list[float]:
+    """Give each call's median seconds. Taking turns lets a machine's drift touch all alike."""
+    seconds: list[list[float]] = [[] for _ in calls]
+    for _ in range(rounds + 1):
+        for call, record in zip(calls, seconds, strict=True):
+            started = time.perf_counter()
+            call()
+            record.append(time.perf_counter() - started)
+    return [statistics.median(record[1:]) for record in seconds]
+
+
+def peak_gigabytes() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+
+
+def training(args: argparse.Namespace) -> None:
+    with tempfile.TemporaryDirectory() as output:
+        trainer = prepare(load_config(args.name, [f"data.source={args.data}", *args.overrides]), Path(output))
+    config, estimate, steps = trainer.config, trainer.objective.estimate, count()
+    matrix = torch.randn(2048, 2048)
+    if trainer.progress.choices["precision"] == "bf16":
+        matrix = matrix.bfloat16()
+
+    def estimate_alone() -> None:
+        # The gradients that the step left are still there, so adding to them is counted too.
+        estimate(config.estimate.iterations)[1].sum().backward()
+
+    def step_alone() -> None:
+        trainer.optimizer.zero_grad()
+        trainer.step(next(steps))
+
+    step, _, alone, matmul = alternating(
+        step_alone, estimate_alone, estimate_alone, lambda: matrix @ matrix, rounds=args.rounds
+    )
+    rate, useful = 2 * len(matrix) ** 3 / matmul, 3 * forward_flops(trainer.model) * config.batch_size / step
+    print(f"{args.name}, {trainer.progress.choices}: {config.batch_size / step:.0f} images/s")
+    print(f"the estimate takes {alone / step:.1%} of a step")
+    print(f"3 x forward arithmetic is {useful / rate:.1%} of the matmul rate, {rate / 1e9:.0f} GFLOP/s")
+    print(f"peak memory {peak_gigabytes():.2f} GB")
+
+
+def proof(args: argparse.Namespace) -> None:
+    model: Any = timm.create_model(args.name).eval()
+    for weight in model.parameters():  # nothing at its tidy starting value
+        weight.data += 0.1 * weight.data.abs().mean() * torch.randn_like(weight)
+    x = torch.rand(500, 3, 32, 32)
+    started = time.perf_counter()
+    model.certify(x[:1])
+    print(f"{args.name}: first proof {time.perf_counter() - started:.2f} s, peak {peak_gigabytes():.2f} GB")
+    with torch.no_grad():
+        certify, forward = alternating(lambda: model.certify(x), lambda: model(x), rounds=args.rounds)
+    print(f"later certify of 500 images: {certify / forward:.2f} x a forward pass of {forward:.3f} s")
+
+
+def scaling(args: argparse.Namespace) -> None:
+    model: Any = timm.create_model(args.name).eval()
+    pixels, labels = torch.randint(256, (50_000, 3, 32, 32), dtype=torch.uint8), torch.zeros(50_000).long()
+    for size in (1_000, 5_000, 50_000):  # the first warms up, and proves
+        started = time.perf_counter()
+        evaluate(model, ImageSet(pixels[:size], labels[:size], ("a", "b")))
+        print(f"{size} images: {time.perf_counter() - started:.2f} s, peak {peak_gigabytes():.3f} GB")
+
+
+def main() -> None:
+    measurements = {"training": training, "proof": proof, "scaling": scaling}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("measurement", choices=measurements)
+    parser.add_argument("name", help="a model, or for `training` a recipe")
+    parser.add_argument("overrides", nargs="*")
+    parser.add_argument("--data", default="cifar10")
+    parser.add_argument("--rounds", type=int, default=7)
+    args = parser.parse_args()
+    measurements[args.measurement](args)
+
+
+if __name__ == "__main__":
+    main()
