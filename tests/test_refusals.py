@@ -141,3 +141,9 @@ def test_a_model_without_a_classifier_has_a_bound_but_no_certificate(model):
     assert model.lipschitz_constant() > 0
     with pytest.raises(CertificationError, match="no classifier"):
         model.certify(torch.rand(1, 3, 8, 8))
+
+
+def test_a_classifier_without_pooling_labels_positions_and_gets_no_certificate(model):
+    model.reset_classifier(3, "")
+    assert model(torch.rand(1, 3, 8, 8)).shape == (1, 3, 2, 2)
+    assert_refused(model, "global_pool='avg'")

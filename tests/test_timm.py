@@ -69,7 +69,7 @@ def test_torchscript_and_fx(model):
     x = torch.rand(2, 3, 8, 8)
     torch.testing.assert_close(torch.jit.script(model)(x), model(x))
     torch.testing.assert_close(
-        timm.models.create_feature_extractor(model, ["head.fc"])(x)["head.fc"], model(x)
+        timm.models.create_feature_extractor(model, {"head": "logits"})(x)["logits"], model(x)
     )
 
 

@@ -90,7 +90,8 @@ class MarginBounds:
 class NormalizedHead(LipschitzLayer):
     """An optional CenterNorm, average pooling and a normalised linear layer, bounded as one map.
 
-    As in timm, `num_classes=0` leaves out the linear layer, and `pool_type=''` the pooling too.
+    As in timm, `num_classes=0` leaves out the linear layer, and `pool_type=''` the pooling.
+    A classifier without pooling gives logits at each position, and no certificate.
     """
 
     def __init__(
@@ -118,8 +119,8 @@ class NormalizedHead(LipschitzLayer):
         pool_type = self.pool_type if pool_type is None else pool_type
         if num_classes < 0 or num_classes == 1:
             raise ValueError(f"num_classes must be at least 2, or 0 for features; got {num_classes}")
-        if pool_type != "avg" and (pool_type or num_classes):
-            raise ValueError(f"global_pool must be 'avg', or '' with num_classes=0; got {pool_type!r}")
+        if pool_type not in ("avg", ""):
+            raise ValueError(f"global_pool must be 'avg' or ''; got {pool_type!r}")
         self.pool_type: str = pool_type
         self.pool: nn.Module = AvgPool() if pool_type else nn.Identity()
         self.fc: nn.Module = (
@@ -129,7 +130,7 @@ class NormalizedHead(LipschitzLayer):
 
     def forward(self, x: Tensor, pre_logits: bool = False) -> Tensor:
         x = self.pool(self.norm(x))
-        return x if pre_logits else self.fc(x)
+        return x if pre_logits else self.fc(x.transpose(1, -1)).transpose(1, -1)
 
     def prove(self, size: Size) -> LayerBound:
         matrix, pool, rounding = self._fuse(size)
@@ -156,7 +157,8 @@ class NormalizedHead(LipschitzLayer):
         pool = self.pool.prove(size) if isinstance(self.pool, AvgPool) else LayerBound(1.0, "none", size)
         matrix, rounding = Enclosure.exact(torch.eye(size[0])), pool.rounding
         if isinstance(self.fc, NormalizedLinear):
-            require_parts(self, pool=AvgPool)
+            if not isinstance(self.pool, AvgPool):
+                raise CertificationError("its classifier needs global_pool='avg'")
             matrix = self.fc.matrix(pool.output_size)
             rounding = rounding.then(self.fc.rounding(pool.output_size))
         if isinstance(self.norm, CenterNorm):
