@@ -238,6 +238,6 @@ def test_a_step_never_reads_a_value_back_from_the_device(tmp_path, name):
 
 
 def test_only_long_runs_are_compiled():
-    config, model = load_config("lipshiftv2_nano"), timm.create_model("lipshiftv2_nano")
+    config, model = load_config("lipshiftv2_nano", ["runtime.precision=bf16"]), timm.create_model("lipshiftv2_nano")
     assert not runtime.choose(config, model, 100_000)["compile"]
     assert runtime.choose(config, model, 10**9)["compile"]

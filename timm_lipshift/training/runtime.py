@@ -17,7 +17,6 @@ from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from ..errors import InputError
-from ..layers import LiResConv
 from ..models import CertifiedModel
 from .config import TrainConfig
 
@@ -40,14 +39,15 @@ class Choices(TypedDict):
 def choose(config: TrainConfig, model: CertifiedModel, images_to_see: int) -> Choices:
     device = "cuda" if torch.cuda.is_available() and not _launcher_says_cpu() else "cpu"
     wish = config.runtime
+    precision = best_precision(device) if wish.precision == "auto" else wish.precision
     compile_ = wish.compile
     if compile_ == "auto":
-        # Compiled float32 convolutions on a CPU lose the Toom-Cook path, and run at under half the speed.
-        loses = device == "cpu" and any(isinstance(module, LiResConv) for module in model.modules())
-        compile_ = not loses and forward_flops(model) * images_to_see >= _FLOPS_WORTH_COMPILING[device]
+        # In float32 on a CPU the hand-written paths, which compilation bypasses, are as fast or faster.
+        may_pay = (device, precision) != ("cpu", "fp32")
+        compile_ = may_pay and forward_flops(model) * images_to_see >= _FLOPS_WORTH_COMPILING[device]
     return Choices(
         device=device,
-        precision=best_precision(device) if wish.precision == "auto" else wish.precision,
+        precision=precision,
         compile=compile_,
         threads=wish.threads or _threads(),
     )
