@@ -147,3 +147,8 @@ def test_a_classifier_without_pooling_labels_positions_and_gets_no_certificate(m
     model.reset_classifier(3, "")
     assert model(torch.rand(1, 3, 8, 8)).shape == (1, 3, 2, 2)
     assert_refused(model, "global_pool='avg'")
+
+
+def test_a_layer_that_hides_the_registered_one(proven):
+    vars(proven.stages[0][1])["norm"] = CenterNorm(12)
+    assert_refused(proven, "'norm' was wrapped or replaced")

@@ -1,4 +1,4 @@
-# About two hours on two CPU cores.
+# Sized for two hours on two CPU cores.
 model:
   name: lipshiftv2_nano
 data:
@@ -20,6 +20,6 @@ optimizer:
   schedule: linear
   hold: 0.3
   final_lr_share: 0
-epochs: 160
+epochs: 128
 batch_size: 512
 prove_every: 10

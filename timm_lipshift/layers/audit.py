@@ -45,7 +45,8 @@ def _objections(module: nn.Module) -> Iterator[str]:
     if module._forward_hooks or module._forward_pre_hooks:
         yield "it has a forward hook, which could change its output; remove the hook first"
     for key, value in vars(module).items():
-        if callable(value) and hasattr(cls, key) and not _is_own_method(module, key):
+        overrides = callable(value) and hasattr(cls, key) and not _is_own_method(module, key)
+        if overrides or isinstance(value, nn.Module):  # an unregistered module would escape this audit
             yield f"its '{key}' was wrapped or replaced, as compiling and accelerate do; load a fresh copy"
     for key, tensor in tensors_of(module).items():
         if type(tensor) not in (nn.Parameter, torch.Tensor) or tensor.layout != torch.strided:
