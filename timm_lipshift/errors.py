@@ -11,3 +11,7 @@ class CertificationError(ValueError):
 
 class DivergenceError(RuntimeError):
     """Training reached a loss or weights that are not finite."""
+
+
+class CheckFailedError(RuntimeError):
+    """A check found that something is not what it claims to be. The message names the difference."""

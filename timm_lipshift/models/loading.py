@@ -1,0 +1,61 @@
+"""Open a model by any of the names that users give it, and identify its weights."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import timm
+import torch
+
+from ..errors import InputError
+from .base import CertifiedModel
+
+
+def open_model(source: str | Path, **arguments: Any) -> CertifiedModel:
+    """Load a timm name, `hf-hub:REPO`, an exported folder or a run's folder, in eval mode."""
+    name = timm_name(source)
+    try:
+        model = timm.create_model(name, pretrained=True, **arguments)
+    except InputError:
+        raise
+    except Exception as error:  # timm, the Hub client and safetensors each raise their own kinds
+        raise InputError(f"Cannot load the model {source}: {error}") from error
+    if not isinstance(model, CertifiedModel):
+        raise InputError(f"{source} is a {type(model).__name__}, which has no proven bound")
+    return model.eval()
+
+
+def timm_name(source: str | Path) -> str:
+    """Give the name that `timm.create_model` knows a source by. Folders become absolute."""
+    name = str(source)
+    if isinstance(source, str) and name.startswith(("hf-hub:", "hf_hub:")):
+        return name
+    if isinstance(source, str) and name.partition(".")[0] in timm.list_models("lipshift*"):
+        return name
+    folder = Path(name.removeprefix("local-dir:")).expanduser()
+    for candidate in (folder, folder / "model"):
+        if (candidate / "config.json").is_file():
+            return f"local-dir:{candidate.absolute()}"
+    shipped = ", ".join(timm.list_pretrained("lipshift*"))
+    raise InputError(
+        f"{name!r} is not a model: give a folder with a config.json, hf-hub:REPO, or one of {shipped}"
+    )
+
+
+def class_names(model: CertifiedModel) -> tuple[str, ...]:
+    """Give the names that the model was trained with, else its class numbers."""
+    cfg = getattr(model, "pretrained_cfg", {})
+    names = cfg.get("label_names")
+    if isinstance(names, dict):
+        names = [names.get(str(index), index) for index in range(len(names))]
+    return tuple(map(str, names if names and len(names) == model.num_classes else range(model.num_classes)))
+
+
+def weights_digest(model: torch.nn.Module) -> str:
+    """Give the SHA-256 of the weights as loaded, so that it does not depend on how a file stored them."""
+    digest = hashlib.sha256()
+    for name, tensor in sorted(model.state_dict().items()):
+        digest.update(json.dumps([name, str(tensor.dtype), list(tensor.shape)]).encode())
+        digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
