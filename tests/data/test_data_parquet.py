@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
-from timm_lipshift.data import load_splits
+from timm_lipshift.data import load_splits, open_samples
 from timm_lipshift.errors import InputError
 
 
@@ -34,6 +34,12 @@ def test_hub_layout(tmp_path, image, label):
     assert (splits.train.classes, splits.test_name) == (("dog", "cat"), "valid")
     assert (splits.train.labels.tolist(), splits.test.labels.tolist()) == ([0, 0, 1], [1, 0])
     assert splits.train.images[:, 0, 0, 0].tolist() == [10, 10, 11]
+    streamed = [
+        (s.name, int(s.pixels[0, 0, 0]), s.label)
+        for s in open_samples(tmp_path, split="train", classes=["cat", "dog"])
+    ]
+    assert streamed == [("0", 10, 1), ("1", 10, 1), ("2", 11, 0)]
+    assert not open_samples(tmp_path, split="test").labelled
 
 
 def test_one_file_without_class_names(tmp_path):

@@ -3,7 +3,20 @@
 from .batches import Batches
 from .generated import GeneratedSet
 from .image_set import ImageSet
-from .sources import load_splits
+from .loading import load_splits
+from .pixels import LUMA, MAX_PIXELS
+from .samples import Sample, Samples, open_samples
 from .splits import Splits
 
-__all__ = ["Batches", "GeneratedSet", "ImageSet", "Splits", "load_splits"]
+__all__ = [
+    "LUMA",
+    "MAX_PIXELS",
+    "Batches",
+    "GeneratedSet",
+    "ImageSet",
+    "Sample",
+    "Samples",
+    "Splits",
+    "load_splits",
+    "open_samples",
+]

@@ -9,6 +9,7 @@ from ..errors import InputError
 from .augmentation import crop_and_flip
 from .generated import GeneratedSet
 from .image_set import ImageSet
+from .memory import fits_on
 from .randomness import Purpose, check_seed, generator
 
 
@@ -38,7 +39,10 @@ class Batches:
         _check_images(real, generated, crop_padding)
         self._batch_size, self._seed, self._crop_padding, self._flip = batch_size, seed, crop_padding, flip
         self._device = torch.device(device)
-        self._images, self._labels = real.images.to(self._device), real.labels.to(self._device)
+        # A set that is too large for the device stays where it is, and each batch is sent on its own.
+        self._is_resident = fits_on(self._device, real.images.nbytes)
+        home = self._device if self._is_resident else real.images.device
+        self._images, self._labels = real.images.to(home), real.labels.to(home)
         self._generated = generated
         self._real_count = batch_size if generated is None else _real_count(batch_size, generated_ratio)
         self._real_order = _ShuffledPasses(len(real), seed, Purpose.REAL_ORDER)
@@ -63,8 +67,10 @@ class Batches:
     def _draw_real(self, step: int, slots: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
         epoch, step_in_epoch = divmod(step, self.steps_per_epoch)
         positions = (step_in_epoch * self._real_count + slots) % len(self._labels)
-        index = self._send(self._real_order.at(epoch * len(self._labels) + positions))
-        return self._images.index_select(0, index), self._labels.index_select(0, index)
+        rows = self._real_order.at(epoch * len(self._labels) + positions)
+        index = self._send(rows) if self._is_resident else torch.as_tensor(rows, device=self._images.device)
+        images, labels = self._images.index_select(0, index), self._labels.index_select(0, index)
+        return self._send(images), self._send(labels)
 
     def _draw_generated(self, step: int, slots: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
         assert self._generated is not None
@@ -81,7 +87,8 @@ class Batches:
 
     def _send(self, values: np.ndarray | torch.Tensor) -> torch.Tensor:
         tensor = torch.as_tensor(values)
-        if self._device.type == "cuda":  # Only a copy from pinned memory leaves the host free.
+        # Only a copy from pinned memory leaves the host free.
+        if self._device.type == "cuda" and tensor.is_cpu:
             return tensor.pin_memory().to(self._device, non_blocking=True)
         return tensor.to(self._device)
 

@@ -34,10 +34,14 @@ ARCHIVES = {
 }
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("LIPSHIFT_DATA") or "~/.cache/timm_lipshift").expanduser()
+
+
 def cached_archive(name: str) -> Path:
     """The checked archive of a named data set, downloaded if it is absent or damaged."""
     archive = ARCHIVES[name]
-    cache = Path(os.environ.get("LIPSHIFT_DATA") or "~/.cache/timm_lipshift").expanduser()
+    cache = cache_folder()
     target = cache / archive.url.rpartition("/")[2]
     if target.is_file() and _md5(target) == archive.md5:
         return target

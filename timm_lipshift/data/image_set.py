@@ -1,4 +1,4 @@
-"""Labelled images in memory."""
+"""Labelled images, in memory or mapped from disk."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,10 +1,10 @@
 """Labels and class names as files store them."""
 
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 
 from ..errors import InputError
 
@@ -12,11 +12,17 @@ from ..errors import InputError
 _MOST_UNNAMED_CLASSES = 100_000
 
 
-def index_names(names: Sequence[str]) -> tuple[torch.Tensor, tuple[str, ...]]:
+def composed(name: str) -> str:
+    """One spelling for accented names, which macOS and Linux store differently."""
+    return unicodedata.normalize("NFC", name)
+
+
+def index_names(names: Sequence[str]) -> tuple[np.ndarray, tuple[str, ...]]:
     """Labels and sorted classes, from each image's class name."""
-    classes = tuple(sorted(set(names)))
+    spelling = {name: composed(name) for name in set(names)}
+    classes = tuple(sorted(set(spelling.values())))
     position = {name: index for index, name in enumerate(classes)}
-    return torch.tensor([position[name] for name in names], dtype=torch.int64), classes
+    return np.array([position[spelling[name]] for name in names], dtype=np.int64), classes
 
 
 def as_vector(labels: np.ndarray, count: int, origin: str) -> np.ndarray:
@@ -28,10 +34,16 @@ def as_vector(labels: np.ndarray, count: int, origin: str) -> np.ndarray:
     return labels.reshape(count)
 
 
+def is_numbered(labels: np.ndarray, classes: Sequence[str] | None) -> bool:
+    return classes is None and labels.dtype.kind not in "US"
+
+
 def read_labels(
     labels: np.ndarray, classes: Sequence[str] | None, origin: str
-) -> tuple[torch.Tensor, tuple[str, ...]]:
+) -> tuple[np.ndarray, tuple[str, ...]]:
     """Check class numbers against `classes`. Without names, each number is its own name."""
+    if labels.dtype.kind == "S":
+        labels = np.char.decode(labels, errors="replace")
     if labels.dtype.kind == "U" and classes is None:
         return index_names(labels.tolist())
     if labels.dtype.kind not in "biuf" or (labels != np.floor(labels)).any():
@@ -47,4 +59,4 @@ def read_labels(
     name, times = Counter(classes).most_common(1)[0]
     if times > 1:
         raise InputError(f"{origin} names {times} classes {name!r}. Give each class its own name.")
-    return torch.from_numpy(labels.astype(np.int64)), tuple(classes)
+    return labels.astype(np.int64), tuple(classes)

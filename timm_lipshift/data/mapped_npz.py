@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from ..errors import InputError
-from .readers.npz import open_npz
+from .readers.npz import open_npz, read_header
 
 # A zip member's local header ends with the lengths of the two fields between it and the content.
 _LOCAL_HEADER = struct.Struct("<26xHH")
@@ -27,13 +27,8 @@ def map_array(path: Path, name: str, *, random_access: bool = False) -> np.ndarr
             )
         file.seek(member.header_offset)
         start = file.seek(sum(_LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))), 1)
-        if np.lib.format.read_magic(file) == (1, 0):
-            shape, is_fortran, dtype = np.lib.format.read_array_header_1_0(file)
-        else:
-            shape, is_fortran, dtype = np.lib.format.read_array_header_2_0(file)
+        shape, is_fortran, dtype = read_header(file, name)
         offset = file.tell()
-        if dtype.hasobject:
-            raise ValueError(f"{name!r} holds Python objects")
         if offset + math.prod(shape) * dtype.itemsize > start + member.file_size:
             raise ValueError(f"{name!r} is cut short")
         mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)

@@ -1,1 +1,1 @@
-"""One reader per format. Each returns the labelled splits that it finds, by name."""
+"""One reader per format. Each returns the splits that it finds, by name."""

@@ -78,7 +78,9 @@ def _read(contents: dict[str, bytes], origin: Path) -> dict[str, ImageSet]:
                 rows, numbers = _parse_batch(contents.pop(name), version)
                 images.append(rows.reshape(len(rows), 3, 32, 32))
                 labels.append(read_labels(as_vector(numbers, len(rows), name), classes, name)[0])
-        found[split] = ImageSet(torch.from_numpy(np.concatenate(images)), torch.cat(labels), classes)
+        found[split] = ImageSet(
+            torch.from_numpy(np.concatenate(images)), torch.from_numpy(np.concatenate(labels)), classes
+        )
     return found
 
 

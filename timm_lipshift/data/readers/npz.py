@@ -1,49 +1,65 @@
-"""NumPy archives with `image`, `label` and optionally `classes`."""
+"""NumPy archives with `image`, and optionally `label` and `classes`."""
 
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from typing import IO
 
 import numpy as np
-import torch
 
 from ...errors import InputError
-from ..image_set import ImageSet
-from ..labels import as_vector, read_labels
-from ..pixels import from_unit_floats
-from ..splits import SPLIT_NAMES
+from ..labels import as_vector, is_numbered, read_labels
+from ..listing import SPLIT_NAMES, Listing, Listings
+from ..stored_images import ArrayImages
+
+# An archive with one of these was meant to have labels.
+_MISNAMED_LABELS = {"label", "labels", "target", "targets", "y"}
 
 
-def read_folder(folder: Path) -> dict[str, ImageSet]:
-    files = {name: path for name in SPLIT_NAMES if (path := folder / f"{name}.npz").is_file()}
+def read_folder(folder: Path) -> Listings:
+    present = {path.name.lower(): path for path in sorted(folder.glob("*.[nN][pP][zZ]")) if path.is_file()}
+    files = {name: present[f"{name}.npz"] for name in SPLIT_NAMES if f"{name}.npz" in present}
     train_classes = read_classes(files["train"]) if "train" in files else None
     return {name: read_file(path, train_classes) for name, path in files.items()}
 
 
-def read_file(path: Path, default_classes: Sequence[str] | None = None) -> ImageSet:
-    with open_npz(path) as archive:
-        images, labels = as_nchw(archive["image"], path), archive["label"]
-    if images.dtype.kind == "f":
-        images = from_unit_floats(images, str(path))
-    if images.dtype != np.uint8:
-        raise InputError(f"{path} holds {images.dtype} images. Save them as uint8, or as floats in [0, 1].")
-    labels = as_vector(labels, len(images), str(path))
-    return ImageSet(
-        torch.from_numpy(np.ascontiguousarray(images)),
-        *read_labels(labels, read_classes(path) or default_classes, str(path)),
-    )
+def read_file(path: Path, default_classes: Sequence[str] | None = None) -> Listing:
+    with open_npz(path, needs_label=False) as archive, _open_images(archive) as file:
+        shape, _, dtype = read_header(file, "image")
+        labels = archive.get("label")
+        no_labels = _wrong_arrays(path, archive.files)
+    nchw = as_nchw(np.broadcast_to(np.uint8(0), shape), path).shape
+    if dtype != np.uint8 and dtype.kind != "f":
+        raise InputError(f"{path} holds {dtype} images. Save them as uint8, or as floats in [0, 1].")
+    images = ArrayImages(nchw, partial(_runs, path), str(path))
+    if labels is None:
+        return Listing(images, why_unlabelled=no_labels)
+    labels, classes = as_vector(labels, len(images), str(path)), read_classes(path) or default_classes
+    return Listing(images, *read_labels(labels, classes, str(path)), is_numbered(labels, classes))
 
 
 def read_classes(path: Path) -> tuple[str, ...] | None:
-    with open_npz(path) as archive:
+    with open_npz(path, needs_label=False) as archive:
         if "classes" not in archive:
             return None
         names = archive["classes"]
         if names.ndim != 1:
             raise InputError(f"'classes' in {path} has shape {names.shape}. Save one name per class.")
         return tuple(name.decode() if isinstance(name, bytes) else str(name) for name in names.tolist())
+
+
+def read_header(file: IO[bytes], name: str) -> tuple[tuple[int, ...], bool, np.dtype]:
+    """The shape, whether the order is Fortran's, and the type. Leaves the file at the first value."""
+    if np.lib.format.read_magic(file) == (1, 0):
+        shape, is_fortran, dtype = np.lib.format.read_array_header_1_0(file)
+    else:
+        shape, is_fortran, dtype = np.lib.format.read_array_header_2_0(file)
+    if dtype.hasobject:
+        raise ValueError(f"{name!r} holds Python objects")
+    return shape, is_fortran, dtype
 
 
 def as_nchw(images: np.ndarray, path: Path) -> np.ndarray:
@@ -62,20 +78,43 @@ def as_nchw(images: np.ndarray, path: Path) -> np.ndarray:
 
 
 @contextmanager
-def open_npz(path: Path) -> Iterator[np.lib.npyio.NpzFile]:
+def open_npz(path: Path, *, needs_label: bool = True) -> Iterator[np.lib.npyio.NpzFile]:
     """Open without pickles, and report whatever goes wrong while reading as bad input."""
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-            if "image" not in archive or "label" not in archive:
-                raise InputError(
-                    f"{path} holds the arrays {archive.files}. "
-                    "Save it with numpy.savez(path, image=..., label=...)."
-                )
+            needs_label = needs_label or any(name.lower() in _MISNAMED_LABELS for name in archive.files)
+            if "image" not in archive or (needs_label and "label" not in archive):
+                raise InputError(_wrong_arrays(path, archive.files))
             yield archive
     except InputError:
         raise
-    except (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error) as error:
+    except (OSError, EOFError, KeyError, ValueError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(
             f"Cannot read {path} ({error}). Save it again with numpy.savez, from arrays of numbers or "
             "strings rather than Python objects."
         ) from error
+
+
+def _wrong_arrays(path: Path, names: list[str]) -> str:
+    return f"{path} holds the arrays {names}. Save it with numpy.savez(path, image=..., label=...)."
+
+
+def _open_images(archive: np.lib.npyio.NpzFile) -> IO[bytes]:
+    assert archive.zip is not None
+    return archive.zip.open("image.npy")
+
+
+def _runs(path: Path, count: int) -> Iterator[np.ndarray]:
+    """NCHW runs of `count` images, unpacked as they are needed."""
+    with open_npz(path, needs_label=False) as archive, _open_images(archive) as file:
+        shape, is_fortran, dtype = read_header(file, "image")
+        # Fortran order spreads each image over the whole array.
+        whole = archive["image"] if is_fortran else None
+        for start in range(0, shape[0], count):
+            if whole is not None:
+                run = whole[start : start + count]
+            else:
+                run = np.empty((min(count, shape[0] - start), *shape[1:]), dtype)
+                if file.readinto(run.reshape(-1).view(np.uint8)) != run.nbytes:  # type: ignore[attr-defined]
+                    raise ValueError("'image' is cut short")
+            yield as_nchw(run, path)

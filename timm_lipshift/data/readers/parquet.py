@@ -1,37 +1,38 @@
 """Parquet files as the Hugging Face Hub stores image classification sets."""
 
+import io
 import json
 import re
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ...errors import InputError
-from ..files import FileTree, RelativePath
-from ..image_set import ImageSet
-from ..labels import as_vector, read_labels
-from ..pixels import Size, decode_all
-from ..splits import SPLIT_NAMES
-from .image_folder import is_image
+from ..decoding import Opener
+from ..files import FileTree, RelativePath, is_image
+from ..labels import as_vector, is_numbered, read_labels
+from ..listing import SPLIT_NAMES, UNSPLIT, Listing, Listings
+from ..stored_images import EncodedImages
 
 _IMAGE_COLUMNS = ("image", "img")
 _LABEL_COLUMNS = ("label", "fine_label", "labels")
 _UNLABELLED = -1
 
 
-def read_folder(tree: FileTree, size: Size | None) -> dict[str, ImageSet]:
+def read_folder(tree: FileTree) -> Listings:
     """Nothing if the tree has no parquet files, or they only lie beside an image folder's images."""
     paths = [path for path in tree.paths if path[-1].lower().endswith(".parquet")]
-    if not paths or len({path[:-1] for path in tree.paths if len(path) > 1 and is_image(path)}) > 1:
+    if not paths or len({path[:-1] for path in tree.paths if len(path) > 1 and is_image(path[-1])}) > 1:
         return {}
     has_splits = any(map(_split_of, paths))
     shards: dict[str, list[Path]] = defaultdict(list)
     for path in paths:
-        split = _split_of(path) if has_splits else "train"
+        split = _split_of(path) if has_splits else UNSPLIT
         if split is None:
             raise InputError(
                 f"{tree.locate(path)} belongs to no split. Move it away, or put one of "
@@ -40,14 +41,10 @@ def read_folder(tree: FileTree, size: Size | None) -> dict[str, ImageSet]:
         shards[split].append(tree.locate(path))
     for files in shards.values():
         _check_shards(files)
-    return {
-        split: read_shards(files, size)
-        for split, files in shards.items()
-        if split == "train" or any((_labels(file)[0] != _UNLABELLED).any() for file in files)
-    }
+    return {split: read_shards(files) for split, files in shards.items()}
 
 
-def read_shards(files: list[Path], size: Size | None) -> ImageSet:
+def read_shards(files: list[Path]) -> Listing:
     values, names = zip(*map(_labels, files), strict=True)
     for file, shard_names in zip(files, names, strict=True):
         if shard_names != names[0]:
@@ -55,9 +52,31 @@ def read_shards(files: list[Path], size: Size | None) -> ImageSet:
     origin = str(files[0]) if len(files) == 1 else f"{files[0]} with its other shards"
     if not sum(map(len, values)):
         raise InputError(f"{origin} holds no images. Get a complete copy.")
-    labels, classes = read_labels(np.concatenate(values), names[0], origin)
-    images = decode_all((image for file in files for image in _images(file)), len(labels), size)
-    return ImageSet(images, labels, classes)
+    images, labels = _Shards(files, list(map(len, values))), np.concatenate(values)
+    if (labels == _UNLABELLED).all():
+        columns = " or ".join(_LABEL_COLUMNS)
+        why = f"{origin} has no column with labels. It needs one named {columns}."
+        return Listing(images, why_unlabelled=why)
+    return Listing(images, *read_labels(labels, names[0], origin), is_numbered(labels, names[0]))
+
+
+class _Shards(EncodedImages):
+    def __init__(self, files: list[Path], counts: list[int]) -> None:
+        self._files, self._starts = files, np.cumsum([0, *counts])
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def origin(self, row: int) -> str:
+        shard = int(np.searchsorted(self._starts, row, side="right")) - 1
+        return f"row {row - self._starts[shard]} of {self._files[shard]}"
+
+    def _openers(self, rows: np.ndarray) -> Iterator[tuple[int, Opener]]:
+        is_chosen = np.zeros(len(self), dtype=bool)
+        is_chosen[rows] = True
+        for row, content in enumerate(content for file in self._files for content in _images(file)):
+            if is_chosen[row]:
+                yield row, partial(io.BytesIO, content)
 
 
 def _split_of(path: RelativePath) -> str | None:
@@ -78,6 +97,9 @@ def _check_shards(files: list[Path]) -> None:
 
 def _labels(path: Path) -> tuple[np.ndarray, list[str] | None]:
     with _open(path) as file:
+        _column(file, _IMAGE_COLUMNS, path)
+        if not set(_LABEL_COLUMNS) & set(file.schema_arrow.names):
+            return np.full(file.metadata.num_rows, _UNLABELLED), None
         column = _column(file, _LABEL_COLUMNS, path)
         values = np.asarray(file.read([column])[column].to_pylist())
         try:
@@ -89,7 +111,7 @@ def _labels(path: Path) -> tuple[np.ndarray, list[str] | None]:
     return as_vector(values, len(values), str(path)), names
 
 
-def _images(path: Path) -> Iterator[tuple[str, bytes]]:
+def _images(path: Path) -> Iterator[bytes]:
     with _open(path) as file:
         column = _column(file, _IMAGE_COLUMNS, path)
         cells = (cell for batch in file.iter_batches(256, columns=[column]) for cell in batch[0].to_pylist())
@@ -97,7 +119,7 @@ def _images(path: Path) -> Iterator[tuple[str, bytes]]:
             content = cell.get("bytes") if isinstance(cell, dict) else cell
             if not isinstance(content, bytes):
                 raise InputError(f"Row {row} of {path} holds no image bytes. Save it with images embedded.")
-            yield f"row {row} of {path}", content
+            yield content
 
 
 def _column(file: Any, candidates: tuple[str, ...], path: Path) -> str:

@@ -1,0 +1,191 @@
+import shutil
+import unicodedata
+
+import pytest
+import torch
+from PIL import Image
+
+from timm_lipshift.data import load_splits, open_samples
+from timm_lipshift.errors import InputError
+
+EXPECTED = {"images/a 1.png": "cat", "images/b.png": "dog", "images/é.png": "cat"}
+PLAIN = "file,label\nimages/a 1.png,cat\nimages/b.png,dog\nimages/é.png,cat\n"
+BARE = PLAIN.partition("\n")[2]
+
+
+def write(root, *names):
+    for number, name in enumerate(names):
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.new("L", (3, 2), number).save(root / name)
+
+
+def table(path, text, encoding="utf-8"):
+    path.parent.mkdir(exist_ok=True)
+    path.write_bytes(text.encode(encoding))
+    return path
+
+
+def read(source, **options):
+    samples = open_samples(source, **options)
+    return {s.name: None if s.label is None else samples.classes[s.label] for s in samples}
+
+
+@pytest.fixture
+def root(tmp_path):
+    write(tmp_path, *EXPECTED)
+    return tmp_path
+
+
+SPELLINGS = {
+    "plain": PLAIN,
+    "no header": BARE,
+    **{f"separator {separator!r}": BARE.replace(",", separator) for separator in (";", "\t", "|", " , ")},
+    "spaces": '"images/a 1.png"  cat\nimages/b.png dog\nimages/é.png cat',
+    "windows": PLAIN.replace("/", "\\").replace("\n", "\r\n").replace("b.png", "B.PNG"),
+    "old mac": unicodedata.normalize("NFD", PLAIN).replace("\n", "\r"),
+    "titles": f"sep=,\nMy photos,\nExported,today\n\n{PLAIN},\n# The end\n\n",
+    "joined twice": PLAIN + "\ufeff" + PLAIN,
+    "base names": PLAIN.replace("images/", ""),
+    "no suffixes": PLAIN.replace("images/", "").replace(".png", ""),
+    "another machine": PLAIN.replace("images/", "C:\\Users\\Me\\images\\"),
+    "label first": "cat\tD:\\images\\a 1.png\ndog\tD:\\images\\b.png\ncat\tD:\\images\\é.png",
+    "own header": PLAIN.replace("file,label", "Bild,Tierart"),
+    "pandas": ",path,species\n0,images/a 1.png,cat\n1,images/b.png,dog\n2,images/é.png,cat",
+    "more columns": 'Note,Class Name,Image\n"a,\nb",cat,./images/a 1.png\n,dog,b.png\nc,cat,é.png',
+}
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_spellings(root, spelling):
+    assert read(table(root / "Labels.CSV", SPELLINGS[spelling])) == EXPECTED
+    assert read(root) == EXPECTED
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252", "mac_roman"])
+def test_encodings(root, encoding):
+    assert read(table(root / "labels.csv", PLAIN, encoding)) == EXPECTED
+
+
+@pytest.mark.parametrize(("encoding", "name"), [("cp1251", "кот"), ("cp932", "ねこ"), ("gbk", "划痕")])
+def test_a_code_page_is_told_by_the_file_names_and_reported(tmp_path, encoding, name):
+    write(tmp_path, f"{name}.png", "b.png")
+    samples = open_samples(table(tmp_path / "labels.csv", f"{name}.png;{name}\nb.png;b", encoding))
+    assert samples.classes == ("b", name)
+    assert "save it as UTF-8" in samples.warnings[0]
+
+
+def test_absolute_and_outside_paths_and_a_zip(root, tmp_path_factory):
+    assert read(table(root / "labels.csv", PLAIN.replace("images/", f"{root}/images/"))) == EXPECTED
+    (root / "labels.csv").unlink()
+    path = table(root / "notes/labels.csv", PLAIN.replace("images/", "../images/"))
+    assert read(path) == {f"../{name}": label for name, label in EXPECTED.items()}
+    assert read(shutil.make_archive(tmp_path_factory.mktemp("zip") / "set", "zip", root)) == EXPECTED
+
+
+def test_a_table_trains_as_its_class_folders_in_any_row_order(tmp_path):
+    names = [f"{number % 2}/{number}.png" for number in range(20)]
+    write(tmp_path, *names)
+    expected = load_splits(tmp_path)
+    splits = load_splits(table(tmp_path / "a.csv", "".join(f"{name},{name[0]}.0\n" for name in names[::-1])))
+    assert splits.train.classes == ("0", "1")
+    for part, clean in (splits.train, expected.train), (splits.test, expected.test):
+        assert torch.equal(part.images, clean.images) and torch.equal(part.labels, clean.labels)
+
+
+@pytest.mark.parametrize("header", ["", "file,label,split\n", "Datei,Art,Teil\n"])
+def test_a_split_column(root, header):
+    path = table(root / "labels.csv", f"{header}a 1.png,cat,Train\nb.png,dog,training\né.png,dog,validation")
+    splits = load_splits(path)
+    assert (splits.test_name, splits.train.labels.tolist(), splits.test.labels.tolist()) == (
+        "val",
+        [0, 1],
+        [1],
+    )
+    assert read(path) == {"images/é.png": "dog"}
+
+
+def test_classes_may_be_called_train_and_test(root):
+    path = table(root / "labels.csv", PLAIN.replace("cat", "train").replace("dog", "test"))
+    assert open_samples(path).classes == ("test", "train")
+
+
+@pytest.mark.parametrize("folders", [("train", "test"), ("train_images", "test_images")])
+def test_a_table_for_each_split(tmp_path, folders):
+    write(tmp_path, *(f"{folder}/{number}.png" for folder in folders for number in range(2)))
+    table(tmp_path / "train.csv", "id,label\n0,b\n1,a\n")
+    table(tmp_path / "test.csv", "id\n0\n1\n")
+    table(tmp_path / "sample_submission.csv", "id,label\n0,a\n1,a\n")
+    assert read(tmp_path, split="train") == {f"{folders[0]}/0.png": "b", f"{folders[0]}/1.png": "a"}
+    assert read(tmp_path) == {f"{folders[1]}/0.png": None, f"{folders[1]}/1.png": None}
+
+
+def test_a_table_inside_each_split(tmp_path):
+    write(tmp_path, "train/0.png", "train/1.png", "test/0.png")
+    table(tmp_path / "train/metadata.csv", "file_name,label\n0.png,a\n1.png,b")
+    table(tmp_path / "test/metadata.csv", "file_name,label\n0.png,b")
+    assert load_splits(tmp_path).test.labels.tolist() == [1]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "file,label\na/0.png,x",
+        "file,owner\na/0.png,x\na/1.png,y",
+        "epoch,loss\n0,5\n1,4",
+        "a/0.png,1,x\na/1.png,1,y",
+    ],
+)
+def test_other_tables_leave_class_folders_alone(tmp_path, text):
+    write(tmp_path, "a/0.png", "a/1.png", "b/2.png")
+    table(tmp_path / "notes.csv", text)
+    assert read(tmp_path) == {"a/0.png": "a", "a/1.png": "a", "b/2.png": "b"}
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["name,label,radius,certified\n0.png,a,0.1,True", "epoch,loss\n0,5", "file,width,height\n0.png,3a,2a"],
+)
+def test_other_tables_label_nothing(tmp_path, text):
+    write(tmp_path, "0.png")
+    table(tmp_path / "out.csv", text)
+    assert read(tmp_path) == {"0.png": None}
+
+
+def test_missing_and_unlisted_images(root):
+    table(root / "labels.csv", PLAIN.replace("b.png", "gone.png"))
+    with pytest.raises(InputError, match="Line 3 of .*labels.csv names 'images/gone.png'"):
+        open_samples(root)
+    samples = open_samples(root, skip_corrupt=True)
+    assert (len(list(samples)), samples.skipped) == (2, ["images/gone.png"])
+    assert "no line for 1 of the 3 images, such as images/b.png" in samples.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "names no image"),
+        ("file,label\nother.png,cat", "names no image"),
+        (PLAIN.replace("dog", ""), "Line 3 .* has no label"),
+        (PLAIN.replace("dog", "#N/A"), "Line 3 .* has no label"),
+        (PLAIN.replace("dog", '"dog'), "Line 3 .* Check its quotes"),
+        (PLAIN.replace("dog", "dog, big"), "Line 3 .* more cells"),
+        (PLAIN + "b.png,cat", "Line 5 .* an earlier line says 'dog'"),
+        (PLAIN + "Total,3", "Line 5 .* names 'Total'"),
+        (PLAIN + "twin.png,cat", "could be x/twin.png or y/twin.png"),
+        (PLAIN + "z/twin.png,cat", "'z/twin.png', which is not an image"),
+        ("file,label,split\nb.png,dog,trian", "Line 2 .* split 'trian'"),
+        ("file,kind,owner\nb.png,dog,me", "columns 'kind' or 'owner'"),
+        ("file\nb.png", "gives no labels"),
+    ],
+)
+def test_unclear_tables_are_refused(root, text, message):
+    write(root, "x/twin.png", "y/twin.png")
+    with pytest.raises(InputError, match=message):
+        load_splits(table(root / "labels.csv", text))
+
+
+def test_rival_tables_are_refused(root):
+    table(root / "new.csv", PLAIN)
+    table(root / "old.csv", PLAIN)
+    with pytest.raises(InputError, match="new.csv and old.csv"):
+        load_splits(root)

@@ -1,0 +1,157 @@
+"""A stream of images exactly as their files hold them, for certification."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import repeat
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ..errors import InputError
+from .listing import SPLIT_NAMES, UNSPLIT, VALIDATION_NAMES, Listing, Listings
+from .matching import positions_by_name, positions_in_model, relabel, unknown_class
+from .sources import list_source
+from .splits import DEFAULT_SEED, HELD_OUT, find_test, find_validation, hold_out
+from .stored_images import StoredImages
+
+_CHOICES = (*SPLIT_NAMES, UNSPLIT, HELD_OUT)
+
+
+class Sample(NamedTuple):
+    """`pixels` is CHW at the file's size and with its channels: uint8, or float64 in [0, 1]."""
+
+    name: str
+    pixels: torch.Tensor
+    label: int | None
+
+
+@dataclass(frozen=True, eq=False)
+class _Part:
+    images: StoredImages
+    rows: np.ndarray
+    labels: np.ndarray | None  # Of every row, chosen or not.
+    prefix: str
+
+
+class Samples:
+    """The images of one split, in a fixed order. Each pass reads them again.
+
+    Labels index `classes`. The length counts the files listed, and `skipped` names those that the latest
+    pass could not read. `warnings` are sentences for the user.
+    """
+
+    def __init__(
+        self,
+        parts: Sequence[_Part],
+        split: str,
+        classes: tuple[str, ...],
+        warnings: tuple[str, ...],
+        skip_corrupt: bool,
+    ) -> None:
+        self._parts, self._skip_corrupt = parts, skip_corrupt
+        self.split, self.classes, self.warnings = split, classes, warnings
+        self.labelled = all(part.labels is not None for part in parts)
+        self.skipped: list[str] = []
+
+    def __len__(self) -> int:
+        return sum(len(part.rows) for part in self._parts)
+
+    def __iter__(self) -> Iterator[Sample]:
+        self.skipped.clear()
+        for part in self._parts:
+            yield from self._read(part)
+
+    def _read(self, part: _Part) -> Iterator[Sample]:
+        def skip(row: int) -> None:
+            self.skipped.append(part.prefix + part.images.name(row))
+
+        for rows, block in part.images.read(part.rows, skip if self._skip_corrupt else None):
+            # A copy, so that a caller who writes to it changes no later pass.
+            pixels = np.array(block, np.uint8 if block.dtype == np.uint8 else np.float64, order="C")
+            names = [part.prefix + name for name in map(part.images.name, rows.tolist())]
+            labels = repeat(None) if part.labels is None else part.labels[rows].tolist()
+            yield from map(Sample, names, torch.from_numpy(pixels).unbind(), labels)
+
+
+def open_samples(
+    source: str | Path,
+    *,
+    split: str | None = None,
+    classes: Sequence[str] | None = None,
+    skip_corrupt: bool = False,
+) -> Samples:
+    """List one split of a data set, a folder or a single image, without reading its pixels.
+
+    `split` is by default the source's test split, else its validation split, else all its images. Labels
+    index `classes`, the model's names, and without them the source's own.
+    """
+    if split is not None and split.lower() not in _CHOICES:
+        raise InputError(f"{split!r} is not a split. Choose from {', '.join(_CHOICES)}.")
+    found = list_source(source, allow_missing=skip_corrupt)
+    split, chosen = _choose(found, split and split.lower(), str(source))
+    labelled = all(found[name].labels is not None for name in chosen)
+
+    if classes is None:
+        classes = _own_classes(found) if labelled else ()
+        positions = positions_by_name(classes)
+    else:
+        positions = positions_in_model(found, classes) if labelled else {}
+    parts = []
+    for name, rows in chosen.items():
+        listing = found[name]
+        if labelled and (unknown := unknown_class(listing, positions)) is not None:
+            raise _unknown_class_error(unknown, listing, classes, str(source))
+        # Row numbers start again in each split.
+        prefix = f"{name}/" if len(chosen) > 1 and not listing.images.has_file_names else ""
+        parts.append(_Part(listing.images, rows, relabel(listing, positions) if labelled else None, prefix))
+    warnings = dict.fromkeys(warning for listing in found.values() for warning in listing.warnings)
+    return Samples(parts, split, tuple(classes), tuple(warnings), skip_corrupt)
+
+
+def _choose(found: Listings, split: str | None, source: str) -> tuple[str, dict[str, np.ndarray]]:
+    """The split's name, and its rows in each listing."""
+    if split is None:
+        unlabelled_test = "test" if "test" in found else find_validation(found, source)
+        split = find_test(found, source) or unlabelled_test or UNSPLIT
+    if split == HELD_OUT or (split == "train" and UNSPLIT in found):
+        name, is_held_out = _held_out(found, source)
+        return split, {name: np.flatnonzero(is_held_out if split == HELD_OUT else ~is_held_out)}
+    if split in VALIDATION_NAMES:
+        split = find_validation(found, source) or split
+    names = [name for name in (UNSPLIT, *SPLIT_NAMES) if name in found and split in (name, UNSPLIT)]
+    if not names:
+        choices = [*found, UNSPLIT] if UNSPLIT not in found else [UNSPLIT]
+        if not find_test(found, source) and any(listing.labels is not None for listing in found.values()):
+            choices.append(HELD_OUT)
+        raise InputError(f"{source} has no {split} split. Choose from {', '.join(choices)}.")
+    return split, {name: np.arange(len(found[name].images)) for name in names}
+
+
+def _held_out(found: Listings, source: str) -> tuple[str, np.ndarray]:
+    if test_name := find_test(found, source):
+        raise InputError(f"Nothing is held out from {source}, which has a {test_name} split. Choose that.")
+    name = "train" if "train" in found else UNSPLIT
+    if name not in found or (labels := found[name].labels) is None:
+        raise InputError(f"Nothing is held out from {source}, which has no labels. Choose {UNSPLIT}.")
+    return name, hold_out(labels, DEFAULT_SEED, source)
+
+
+def _own_classes(found: Listings) -> tuple[str, ...]:
+    """The train split's classes, as `load_splits` orders them, then any that only other splits have."""
+    listings = [found[name] for name in (UNSPLIT, *SPLIT_NAMES) if name in found]
+    return tuple(positions_by_name([name for listing in listings for name in listing.classes]))
+
+
+def _unknown_class_error(name: str, listing: Listing, classes: Sequence[str], source: str) -> InputError:
+    if listing.is_numbered:
+        return InputError(
+            f"{source} has the class number {name}, but the model's {len(classes)} classes are numbered "
+            "from 0. Use the model that was trained for this data."
+        )
+    known = ", ".join(map(repr, classes[:12])) + (f" and {len(classes) - 12} more" * (len(classes) > 12))
+    return InputError(
+        f"{source} has the class {name!r}, which the model lacks. Its classes are {known}. "
+        "Rename the class, remove it, or pass the images without labels."
+    )
