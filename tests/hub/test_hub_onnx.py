@@ -1,0 +1,194 @@
+"""ONNX files, as onnxruntime runs them."""
+
+import copy
+import json
+import math
+import sys
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+from hub_support import ODD_NAMES, ROOT, exported
+from onnx import numpy_helper
+from reference import ideal_radius, small_model
+
+from timm_lipshift.cli import main
+from timm_lipshift.errors import CertificationError, CheckFailedError, InputError
+from timm_lipshift.hub import export_onnx, load_model, onnx_export
+from timm_lipshift.models import weights_digest
+
+
+@pytest.fixture(scope="module")
+def second_family(tmp_path_factory):
+    torch.manual_seed(0)
+    folder = tmp_path_factory.mktemp("onnx")
+    exported(folder / "model", img_size=(7, 10))
+    assert main(["export", str(folder / "model"), str(folder / "model.onnx")]) == 0
+    return load_model(folder / "model"), folder / "model.onnx"
+
+
+@pytest.fixture(scope="module")
+def first_family(tmp_path_factory):
+    """Left in training mode, with a block at rest, and with two classes that always tie."""
+    torch.manual_seed(0)
+    model, file = small_model("lipshift", in_chans=1).train(), tmp_path_factory.mktemp("onnx") / "model.onnx"
+    model.stages[1][1].scale.data.zero_()
+    logits = copy.deepcopy(model).eval()(pixels_for(model))
+    model.head.fc.bias.data -= logits.mean(0).detach()  # so that every class wins somewhere
+    for tensor in (model.head.fc.weight, model.head.fc.bias):
+        tensor.data[1] = tensor.data[0]
+    export_onnx(model, file)
+    assert all(module.training for module in model.modules())
+    return model.eval(), file
+
+
+@pytest.fixture(params=["first_family", "second_family"])
+def either(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def graph(second_family, monkeypatch):
+    """Have exports write this graph, which a test may spoil, and save the tracing."""
+    proto = onnx.load(second_family[1])
+    monkeypatch.setattr(onnx_export, "build_graph", lambda model: proto)
+    return proto
+
+
+def pixels_for(model, count=100):
+    return torch.rand(count, model.in_chans, *model.img_size)
+
+
+def run(file, pixels):
+    session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
+    return [
+        torch.from_numpy(out)
+        for out in session.run(["logits", "label", "radius"], {"pixels": pixels.numpy()})
+    ]
+
+
+@pytest.mark.parametrize("count", [1, 100])
+def test_outputs_match_certify_and_radii_keep_the_allowance(either, count):
+    model, file = either
+    x = pixels_for(model, count)
+    (logits, label, radius), cert = run(file, x), model.certify(x)
+    assert (logits.dtype, label.dtype, radius.dtype) == (torch.float32, torch.int64, torch.float64)
+    torch.testing.assert_close(logits, model(x), atol=1e-5, rtol=1e-5)
+    proven = cert.radius > 0
+    assert torch.equal(radius > 0, proven) and torch.equal(label[proven], cert.label[proven])
+    allowance = ideal_radius(model, x, cert.label) - cert.radius
+    assert ((radius - cert.radius).abs() < allowance / 10)[proven].all() and (count == 1 or proven.any())
+
+
+def test_a_tie_gives_radius_zero(first_family):
+    model, file = first_family
+    _, label, radius = run(file, pixels_for(model))
+    assert (label < 2).any() and not radius[label < 2].any() and radius[label >= 2].any()
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf, -1e-30, 1 + 2**-23, 255.0, 3e38])
+def test_what_is_not_a_pixel_gives_radius_zero_to_that_image_alone(either, value):
+    model, file = either
+    x = pixels_for(model)
+    before = run(file, x)[2]
+    spoilt = int(before.argmax())
+    x[spoilt, 0, 3, 2] = value
+    assert before[spoilt] > 0
+    assert torch.equal(run(file, x)[2], before.index_fill(0, torch.tensor(spoilt), 0))
+
+
+def test_the_file_is_valid_has_a_fixed_size_and_names_its_classes(second_family):
+    model, file = second_family
+    proto = onnx.load(file)
+    onnx.checker.check_model(proto, full_check=True)
+    (given,) = proto.graph.input
+    assert [side.dim_param or side.dim_value for side in given.type.tensor_type.shape.dim] == [
+        "batch",
+        3,
+        7,
+        10,
+    ]
+    metadata = {entry.key: entry.value for entry in proto.metadata_props}
+    assert tuple(json.loads(metadata["class_names"])) == ODD_NAMES
+    assert metadata["weights_sha256"] == weights_digest(model)
+    assert float(metadata["lipschitz"]) == model.lipschitz_constant()
+    assert not any(place.encode() in file.read_bytes() for place in (str(ROOT), sys.prefix))
+    assert {path.name for path in file.parent.iterdir()} == {"model", "model.onnx"}
+    with pytest.raises(Exception, match="invalid dimensions"):
+        run(file, torch.rand(1, 3, 8, 10))
+
+
+def pass_through(graph, output, operation, constant):
+    """Apply one more operation to an output."""
+    for node in graph.graph.node:
+        for names in (node.input, node.output):
+            names[:] = ["sound" if name == output else name for name in names]
+    graph.graph.initializer.append(numpy_helper.from_array(np.array(constant), "spoiler"))
+    graph.graph.node.append(onnx.helper.make_node(operation, ["sound", "spoiler"], [output]))
+
+
+@pytest.mark.parametrize(
+    ("output", "operation", "constant", "message"),
+    [
+        ("radius", "Mul", 1.001, "radii differ"),
+        ("radius", "Mul", 0.0, "radii differ"),
+        ("radius", "Max", 1e-300, "outside [0, 1] got a radius"),
+        ("label", "Add", 1, "labels differ"),
+        ("logits", "Add", np.float32(0.01), "logits differ"),
+        ("logits", "Nonsense", 0, "cannot run"),
+    ],
+)
+def test_a_graph_that_disagrees_leaves_no_file(
+    second_family, graph, tmp_path, capsys, output, operation, constant, message
+):
+    pass_through(graph, output, operation, constant)
+    assert main(["export", str(second_family[1].parent / "model"), str(tmp_path / "out.onnx")]) == 1
+    out, err = capsys.readouterr()
+    assert message in err and not out and not list(tmp_path.iterdir())
+
+
+def test_the_check_notices_a_missing_allowance(second_family, monkeypatch, tmp_path):
+    model, file = second_family
+    outputs = onnxruntime.InferenceSession.run
+
+    def without_allowance(session, names, inputs):
+        logits, label, radius = outputs(session, names, inputs)
+        ideal = ideal_radius(model, torch.from_numpy(inputs["pixels"]), torch.from_numpy(label))
+        return logits, label, np.where(radius > 0, ideal.numpy(), 0)
+
+    monkeypatch.setattr(onnx_export, "build_graph", lambda model: onnx.load(file))
+    monkeypatch.setattr(onnxruntime.InferenceSession, "run", without_allowance)
+    with pytest.raises(CheckFailedError, match="radii differ"):
+        export_onnx(model, tmp_path / "out.onnx")
+
+
+def test_a_file_is_replaced_only_on_request_and_by_a_sound_one(second_family, graph, tmp_path, capsys):
+    file = tmp_path / "out.onnx"
+    command = ["export", str(second_family[1].parent / "model"), str(file)]
+    file.write_bytes(b"mine")
+    assert main(command) == 2 and "--overwrite" in capsys.readouterr().err and file.read_bytes() == b"mine"
+    assert main([*command, "--overwrite"]) == 0 and "agrees with certify" in capsys.readouterr().out
+    sound = graph.SerializeToString()
+    pass_through(graph, "radius", "Mul", 2.0)
+    assert main([*command, "--overwrite"]) == 1 and file.read_bytes() == sound
+
+
+def test_bad_input_is_named(tmp_path, monkeypatch):
+    model, file = small_model("lipshiftv2"), tmp_path / "out.onnx"
+    for source, target, message in [
+        (model, tmp_path / "model.safetensors", "ends in .onnx"),
+        (model, tmp_path / "absent/out.onnx", "does not exist"),
+        (tmp_path / "absent", file, "is not a model"),
+        (copy.deepcopy(model).half(), file, "Only float32"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            export_onnx(source, target)
+    model.stem.register_forward_hook(lambda module, inputs, output: 2 * output)
+    with pytest.raises(CertificationError, match="forward hook"):
+        export_onnx(model, file)
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    with pytest.raises(InputError, match="needs onnxruntime.*`onnx` extra"):
+        export_onnx(model, file)
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,58 @@
+"""The cards in hub_cards/ are true of the weights in the package."""
+
+import pytest
+from hub_support import ROOT, run_snippets
+
+from timm_lipshift.data.readers import npz
+from timm_lipshift.hub import CardRecord, render_card
+from timm_lipshift.hub.measurement import RADII, describe, measure_accuracy
+from timm_lipshift.hub.packaged import cards_folder
+from timm_lipshift.models.shipped import SHIPPED
+from timm_lipshift.training import load_config
+
+CIFAR10_TEST = ROOT.parent / "shared/data/cifar10_test.npz"
+
+
+@pytest.fixture(scope="module", params=SHIPPED)
+def shipped(request):
+    """A checkpoint's record, and the model that its card's snippet loads and proves."""
+    name = request.param
+    record = CardRecord.read(cards_folder() / f"{name}.json")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("LIPSHIFT_HUB_NAMESPACE", raising=False)
+        names = run_snippets(render_card(record))
+    assert record.name == name and names["name"] in record.classes
+    return record, names["model"]
+
+
+def test_there_is_a_card_for_each_checkpoint_and_no_other():
+    expected = {f"{name}.{suffix}" for name in SHIPPED for suffix in ("json", "md")}
+    assert {path.name for path in cards_folder().iterdir()} == expected
+
+
+def test_a_card_is_its_rendered_record_and_describes_the_loaded_weights(shipped):
+    record, model = shipped
+    assert (cards_folder() / f"{record.name}.md").read_text(encoding="utf-8") == render_card(record)
+    found = describe(model, record.name, SHIPPED[record.name].path)
+    assert found.lipschitz == pytest.approx(record.lipschitz, rel=1e-3)
+    facts = found.model_fields_set - {"lipschitz"}
+    assert found.model_dump(include=facts) == record.model_dump(include=facts)
+
+
+def test_a_card_is_complete_and_its_recipes_exist(shipped):
+    record, _ = shipped
+    assert record.accuracy.images == 10_000 and tuple(at.eps for at in record.accuracy.certified) == RADII
+    assert record.dataset and record.hardware and record.note
+    assert [load_config(stage.recipe) for stage in record.stages]
+    least = {"lipshiftv2_nano.cifar10": 500, "lipshift_t.cifar10": 32}.get(record.name, 100)
+    assert record.attack and record.attack.tightness, "run benchmarks/cards.py NAME --attack FILE"
+    assert record.attack.images >= least and record.attack.weights_sha256 == record.weights_sha256
+
+
+@pytest.mark.skipif(not CIFAR10_TEST.exists(), reason="needs the CIFAR-10 test images")
+@pytest.mark.parametrize("shipped", [name for name in SHIPPED if name.endswith(".cifar10")], indirect=True)
+def test_the_cifar10_cards_are_measured_again(shipped):
+    record, model = shipped
+    stated, again = record.accuracy, measure_accuracy(model, npz.read_file(CIFAR10_TEST), "test")
+    figures = [[one.images, one.clean, *(at.vra for at in one.certified)] for one in (stated, again)]
+    assert figures[1] == pytest.approx(figures[0], abs=2.5e-4)  # two images may round the other way

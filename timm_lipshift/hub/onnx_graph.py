@@ -1,0 +1,101 @@
+"""Trace the code that `certify` runs into an ONNX graph, with the proven bounds as constants."""
+
+import json
+import logging
+import math
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+
+from .. import __version__
+from ..errors import InputError
+from ..models import CertifiedModel, class_names, weights_digest
+from ..models.certifier import Certifier
+from ..models.inference import strict_inference
+from ..models.lipshift import Block
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+INPUT = "pixels"
+OUTPUTS = ["logits", "label", "radius"]
+_OPSET = 18
+_MOST_BYTES = 2**31 - 2**26  # protobuf's limit, less room for the graph
+
+
+class _Certifying(nn.Module):
+    def __init__(self, certifier: Certifier) -> None:
+        super().__init__()
+        # `forward` skips a branch at scale zero, but a tracer cannot look at weights.
+        certifier.layers = [
+            layer.shift if type(layer) is Block and not layer.scale.any() else layer
+            for layer in certifier.layers
+        ]
+        self.certifier = certifier
+        self.layers = nn.ModuleList([*certifier.layers, certifier.head])
+        self.training = self.layers.training = False  # `eval()` would change the caller's model
+
+    def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        logits, norms = self.certifier.run(pixels, wide=True)
+        label, radius = self.certifier.radii(logits, norms)
+        # A graph cannot refuse. Runtimes differ on NaN in a minimum or a sign, but not in a comparison.
+        are_pixels = ((pixels >= 0) & (pixels <= 1)).flatten(1).all(1)
+        usable = are_pixels & (norms < math.inf).all(1) & (radius > 0)
+        return logits, label, radius.masked_fill(~usable, 0)
+
+
+def build_graph(model: CertifiedModel) -> "ModelProto":
+    """Prove a float32 model on the CPU at its own input size, and give its graph for any batch size."""
+    from onnx_ir.passes.common import ClearMetadataAndDocStringPass
+    from onnxscript import optimizer
+
+    if dtypes := {str(weight.dtype) for weight in model.parameters()} - {"torch.float32"}:
+        raise InputError(
+            f"Only float32 models are exported, and this one holds {min(dtypes)}. Pass model.float()"
+        )
+    size = (model.in_chans, *model.img_size)
+    graph = _Certifying(Certifier(model.trunk_steps(), model.head, size))
+    if sum(tensor.nbytes for tensor in graph.state_dict().values()) > _MOST_BYTES:
+        raise InputError("This model's weights do not fit in one ONNX file, which holds 2 GB")
+    with strict_inference(model, torch.device("cpu")), _quiet_exporter():
+        program = torch.onnx.export(
+            graph,
+            (torch.zeros(2, *size, dtype=torch.float32),),
+            input_names=[INPUT],
+            output_names=OUTPUTS,
+            dynamic_shapes=({0: torch.export.Dim("batch")},),
+            opset_version=_OPSET,
+            # Its rewrites take numbers near 0 or 1 for those, and so would drop parts of the allowance.
+            optimize=False,
+            verbose=False,
+        )
+        assert program is not None
+        optimizer.fold_constants(program.model, onnx_shape_inference=True)
+        optimizer.remove_unused_nodes(program.model)
+    ClearMetadataAndDocStringPass()(program.model)  # stack traces, with local paths in them
+    program.model.metadata_props.update(
+        class_names=json.dumps(class_names(model)),
+        input_size=json.dumps(size),
+        lipschitz=repr(model.lipschitz_constant()),
+        weights_sha256=weights_digest(model),
+        threat_model="l2 over [0, 1] pixels",
+        timm_lipshift=__version__,
+    )
+    return program.model_proto
+
+
+@contextmanager
+def _quiet_exporter() -> Iterator[None]:
+    """The exporter's remarks are about its own insides. The check in onnxruntime is what counts."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logger.setLevel(level)
