@@ -2,62 +2,71 @@
 
 import json
 import os
-import socket
 import subprocess
 import sys
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import pytest
 import torch
-from safetensors.torch import load_file
 
+from runs import CALM, free_port, loopback, tiny, weights
 from timm_lipshift.cli import main
 from timm_lipshift.training import shipped_configs
 
 ROOT = Path(__file__).parent.parent
-RUN = [
-    *(
-        "--config",
-        "lipshift_t",
-        "--data",
-        "digits",
-        "max_steps=4",
-        "model.embed_dim=12",
-        "model.depths=[1,1]",
-    ),
-    *("model.drop_rate=0", "model.drop_path_rate=0", "runtime.precision=fp32", "runtime.threads=1"),
-]
 
 
 def python(*arguments, cwd=ROOT, **environment):
     environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", **environment}
     result = subprocess.run(
-        [sys.executable, *map(str, arguments)], cwd=cwd, env=environment, capture_output=True, text=True
+        [sys.executable, *map(str, arguments)],
+        cwd=cwd,
+        env=environment,
+        capture_output=True,
+        text=True,
+        timeout=300,
     )
     assert result.returncode == 0, result.stderr
     return result.stdout
 
 
-def test_accelerate_launch_and_two_processes_match_lipshift_train(tmp_path, monkeypatch):
-    monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
-    assert main(["train", *RUN, "--output", str(tmp_path / "plain")]) == 0
-    python("-m", "accelerate.commands.launch", "train.py", *RUN, "--output", tmp_path / "launched")
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        port = server.getsockname()[1]
-    torchrun = [
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--master-addr=127.0.0.1",
-        f"--master-port={port}",
+def arguments(output):
+    return tiny(output, "runtime.threads=1", CALM)[1:]
+
+
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    output, threads = tmp_path_factory.mktemp("plain"), torch.get_num_threads()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ACCELERATE_USE_CPU", "true")
+        assert main(["train", *arguments(output)]) == 0
+    torch.set_num_threads(threads)
+    return weights(output)
+
+
+def test_accelerate_launch_matches_lipshift_train(tmp_path, plain):
+    python("-m", "accelerate.commands.launch", "train.py", *arguments(tmp_path))
+    torch.testing.assert_close(weights(tmp_path), plain, atol=0, rtol=0)
+
+
+def test_two_nodes_on_loopback_match_one_process(tmp_path, plain):
+    """One node is started by each launcher, so that both documented commands are run."""
+    port = free_port()
+    launchers = [
+        "accelerate.commands.launch --multi_gpu --num_machines 2 --num_processes 2 --machine_rank 0 "
+        f"--main_process_ip 127.0.0.1 --main_process_port {port}",
+        "torch.distributed.run --nnodes 2 --nproc-per-node 1 --node-rank 1 "
+        f"--master-addr 127.0.0.1 --master-port {port}",
     ]
-    shown = python(*torchrun, "train.py", *RUN, "--output", tmp_path / "two")
-    assert shown.count("proven VRA") == 1
-    plain, launched, two = (
-        load_file(tmp_path / name / "model/model.safetensors") for name in ("plain", "launched", "two")
-    )
-    torch.testing.assert_close(launched, plain, atol=0, rtol=0)
-    torch.testing.assert_close(two, plain, atol=1e-4, rtol=0)
+
+    def node(launcher):
+        return python("-m", *launcher.split(), "train.py", *arguments(tmp_path), **loopback())
+
+    with ThreadPoolExecutor(2) as pool:
+        assert [shown.count("proven VRA") for shown in pool.map(node, launchers)] == [1, 0]
+    torch.testing.assert_close(weights(tmp_path), plain, atol=1e-4, rtol=0)
 
 
 def test_the_wheel_holds_the_recipes_and_trains_outside_the_checkout(tmp_path):

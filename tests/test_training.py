@@ -182,7 +182,7 @@ def test_divergence_stops_the_run_and_keeps_the_last_checkpoint(tmp_path, monkey
         (["--data", "cifar-10"], "cifar10"),
         (["--generated", "missing.npz"], "missing.npz"),
         (["--epochs", "0"], "epochs"),
-        (["--resume"], "nothing to resume"),
+        (["--private"], "only with --push-to-hub"),
         (["log_with=tensorbored"], "accelerate knows"),
         (["log_with=clearml"], "not installed"),
         (["data.crop_padding=8"], "crop_padding"),
@@ -238,6 +238,9 @@ def test_a_step_never_reads_a_value_back_from_the_device(tmp_path, name):
 
 
 def test_only_long_runs_are_compiled():
-    config, model = load_config("lipshiftv2_nano", ["runtime.precision=bf16"]), timm.create_model("lipshiftv2_nano")
+    config, model = (
+        load_config("lipshiftv2_nano", ["runtime.precision=bf16"]),
+        timm.create_model("lipshiftv2_nano"),
+    )
     assert not runtime.choose(config, model, 100_000)["compile"]
     assert runtime.choose(config, model, 10**9)["compile"]

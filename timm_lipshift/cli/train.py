@@ -1,11 +1,20 @@
 """Train a certified classifier, export it, and measure the export."""
 
+import re
+import shlex
+import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
+from signal import SIGINT
 from typing import Any
 
-from ..training import load_config, shipped_configs, train
+from .. import hub
+from ..errors import InputError
+from ..training import TrainConfig, checkpoint, folder, load_config, shipped_configs, train
 from ..training.config import ModelConfig
+from ..training.start import is_from_scratch
+from ..training.stopping import Stopped
+from ..training.team import Team
 
 _FLAG_KEYS = {
     "data": "data.source",
@@ -13,47 +22,133 @@ _FLAG_KEYS = {
     "epochs": "epochs",
     "seed": "seed",
     "generated": "data.generated",
+    "skip_corrupt": "data.skip_corrupt",
 }
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     recipes = ", ".join(shipped_configs())
-    parser.add_argument("--config", metavar="NAME|FILE", help=f"a YAML file or one of: {recipes}")
+    parser.add_argument(
+        "--config",
+        metavar="NAME|FILE",
+        help=f"a YAML file or one of: {recipes}. Without it, settings are chosen to suit the data",
+    )
     parser.add_argument(
         "--data", metavar="NAME|PATH", help="cifar10, cifar100, tiny-imagenet, digits, or a path"
     )
     parser.add_argument(
         "--output", metavar="DIR", type=Path, help="the run's folder (default: runs/<config>)"
     )
-    parser.add_argument("--model", metavar="NAME", help="without --config, the model's own recipe is used")
+    parser.add_argument(
+        "--model",
+        metavar="NAME",
+        help="a model to train from scratch, or one to fine-tune: NAME.TAG, hf-hub:REPO or a folder",
+    )
     parser.add_argument("--epochs", metavar="N", type=int)
     parser.add_argument("--seed", metavar="N", type=int)
     parser.add_argument("--generated", metavar="PATH", help="generated images to mix into every batch")
+    parser.add_argument(
+        "--skip-corrupt", action="store_true", default=None, help="leave out unreadable image files"
+    )
     parser.add_argument("--resume", action="store_true", help="continue the run in --output")
+    parser.add_argument("--push-to-hub", metavar="REPO", help="upload the result to the Hugging Face Hub")
+    parser.add_argument("--private", action="store_true", help="with --push-to-hub: a private repo")
     parser.add_argument("overrides", metavar="key=value", nargs="*", help="for example optimizer.lr=1e-3")
 
 
 def run(args: Namespace) -> int:
+    if args.private and args.push_to_hub is None:
+        raise InputError("--private applies only with --push-to-hub REPO")
+    config, output, keep = _plan(args)
+    team = Team()
+    with team.together():
+        if args.push_to_hub is not None and team.is_main:
+            hub.check_push_access(args.push_to_hub, private=args.private)
+    try:
+        results = train(config, output, args.resume, keep=keep)
+    except KeyboardInterrupt as stop:
+        if team.is_main:
+            print(f"lipshift: {_how_to_resume(output, args)}", file=sys.stderr)
+        return 128 + (stop.signal if isinstance(stop, Stopped) else SIGINT)
+    if results:
+        print(summary(results, output, config.data.skip_corrupt))
+        if args.push_to_hub is not None:
+            _push(output, args.push_to_hub, args.private)
+    return 0
+
+
+def summary(results: dict[str, Any], output: Path, skip_corrupt: bool = False) -> str:
+    lines = [
+        f"On {results['images']:,} {results['split']} images: clean {results['clean']:.1%}, "
+        f"proven VRA {results['vra']:.1%} at l2 radius {results['eps']:.4g}, "
+        f"proven bound {results['lipschitz']:.4g}"
+    ]
+    if "majority_baseline" in results:
+        baseline = results["majority_baseline"]
+        # A constant answer is certified at every radius, so the baseline is one for VRA too.
+        verdict = "; this model certifies no more than that" if results["vra"] <= baseline else ""
+        lines.append(f"Always answering {results['majority_class']!r} would get {baseline:.1%}{verdict}")
+    command = ["lipshift", "certify", _word(output), _word(results["data"]), "--split", results["split"]]
+    if results["eps"] != TrainConfig().eps:
+        command += ["--eps", repr(results["eps"])]
+    command += [*["--skip-corrupt"] * skip_corrupt, "--output", _word(output / "certificate.json")]
+    return "\n".join(
+        [
+            *lines,
+            f"Load it with: import timm, timm_lipshift; "
+            f"timm.create_model({'local-dir:' + str(output / 'model')!r}, pretrained=True)",
+            f"Certify it with: {shlex.join(command)}",
+        ]
+    )
+
+
+def _plan(args: Namespace) -> tuple[TrainConfig, Path, set[str] | None]:
+    """Give the config, the folder and, if the other keys are open to choice, those that the user set."""
     flags = [
         f"{key}={getattr(args, flag)}" for flag, key in _FLAG_KEYS.items() if getattr(args, flag) is not None
     ]
     overrides = [*flags, *args.overrides]
-    named = [word.partition("=")[2] for word in overrides if word.startswith("model.name=")]
-    recipe = args.config or (named[-1] if named and named[-1] in shipped_configs() else ModelConfig().name)
-    output = args.output or Path("runs") / Path(recipe).name.removesuffix(".yaml")
-    if args.resume and not args.config and (output / "config.yaml").is_file():
-        recipe = output / "config.yaml"
-    results = train(load_config(recipe, overrides), output, args.resume)
-    if results:
-        print(summary(results, output))
-    return 0
+    given = {key: value for key, _, value in (word.partition("=") for word in overrides)}
+    model = given.get("model.name", ModelConfig().name)
+    recipe = args.config or (model if model in shipped_configs() else ModelConfig().name)
+    fine_tuning = not args.config and not is_from_scratch(model)
+    name = _tuned_name(model) if fine_tuning else Path(recipe).name.removesuffix(".yaml")
+    output = args.output or Path("runs") / name
+    if args.config:
+        return load_config(recipe, overrides), output, None
+    if args.resume and (output / "config.yaml").is_file():
+        return load_config(output / "config.yaml", overrides), output, None
+    # A run that was killed before it wrote anything starts again, if the command says what to train.
+    if args.resume and not folder.holds_run(output) and not given.keys() & {"data.source", "model.name"}:
+        raise InputError(f"There is nothing to resume: {output} holds no run")
+    return load_config(recipe, overrides), output, set(given)
 
 
-def summary(results: dict[str, Any], output: Path) -> str:
-    return (
-        f"On {results['images']:,} {results['split']} images: clean {results['clean']:.1%}, "
-        f"proven VRA {results['vra']:.1%} at l2 radius {results['eps']:.4g}, "
-        f"proven bound {results['lipschitz']:.4g}\n"
-        f"Load it with: import timm, timm_lipshift; "
-        f"timm.create_model({'local-dir:' + str(output / 'model')!r}, pretrained=True)"
-    )
+def _tuned_name(model: str) -> str:
+    parts = [part for part in re.split(r"[:/\\]", model) if part not in ("", ".", "..", "model")]
+    return f"{parts[-1] if parts else 'model'}-tuned"
+
+
+def _how_to_resume(output: Path, args: Namespace) -> str:
+    if not checkpoint.checkpoint_path(output).exists():
+        return "interrupted before the first step"
+    command = ["lipshift", "train", "--output", _word(output), "--resume"]
+    if args.push_to_hub is not None:
+        command += ["--push-to-hub", args.push_to_hub, *["--private"] * args.private]
+    step = checkpoint.read_progress(output).step
+    return f"interrupted, with step {step:,} saved. Continue with: {shlex.join(command)}"
+
+
+def _push(output: Path, repo: str, private: bool) -> None:
+    try:
+        print(f"Pushed to {hub.push_model(output, repo, private=private)}")
+    except (InputError, OSError) as error:
+        retry = shlex.join(["lipshift", "push", _word(output), repo, *["--private"] * private])
+        raise OSError(
+            f"{str(error).rstrip('.')}. The model is kept in {output / 'model'}. Try again with: {retry}"
+        ) from error
+
+
+def _word(path: str | Path) -> str:
+    """Keep a path from reading as a flag."""
+    return f"./{path}" if str(path).startswith("-") else str(path)

@@ -3,11 +3,16 @@
 They serve eager training only. Certificates, attacks, tracing and compilation see the plain operations.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.autograd import Function
+
+_across_processes = False
 
 
 def applies(x: Tensor) -> bool:
@@ -22,6 +27,22 @@ def applies(x: Tensor) -> bool:
 @torch.jit.unused
 def shift(x: Tensor, group: int, circular: bool) -> Tensor:
     return _Shift.apply(x, group, circular, False)
+
+
+@contextmanager
+def batch_across_processes(enabled: bool = True) -> Iterator[None]:
+    """Let batch centring take the mean of all processes. Each must run the same passes on as many images."""
+    global _across_processes
+    before, _across_processes = _across_processes, enabled
+    try:
+        yield
+    finally:
+        _across_processes = before
+
+
+@torch.jit.unused
+def whole_batch_mean(mean: Tensor) -> Tensor:
+    return _MeanOfProcesses.apply(mean) if _across_processes else mean
 
 
 @torch.jit.unused
@@ -61,12 +82,32 @@ class _CenterBatch(Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, mean: Tensor, bias: Tensor) -> Tensor:
+        ctx.across_processes = _across_processes
         return x + (bias - mean).to(x.dtype)[:, None, None]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, Tensor]:
         total = grad.sum((0, 2, 3))
-        return grad - (total * (len(total) / grad.numel()))[:, None, None], None, total
+        shared = _mean_of_processes(total) if ctx.across_processes else total
+        return grad - (shared * (len(total) / grad.numel()))[:, None, None], None, total
+
+
+class _MeanOfProcesses(Function):
+    """Averaging is its own transpose. Compiled training needs this too: it is no fused path."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor) -> Tensor:
+        return _mean_of_processes(values)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return _mean_of_processes(grad)
+
+
+def _mean_of_processes(values: Tensor) -> Tensor:
+    total = values.to(torch.promote_types(values.dtype, torch.float32), copy=True)
+    dist.all_reduce(total)
+    return (total / dist.get_world_size()).to(values.dtype)
 
 
 class _SortPairs(Function):

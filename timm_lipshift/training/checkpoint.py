@@ -1,7 +1,6 @@
 """A run's state, as one safetensors file that is replaced whole."""
 
 import json
-import os
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..errors import InputError
+from .folder import replacing
 from .runtime import Choices
+from .start import Origin
 
 FORMAT = 1
 
@@ -28,6 +29,11 @@ class Progress:
     seconds: float = 0.0
     scaler: dict[str, Any] | None = None
     history: list[dict[str, Any]] = field(default_factory=list)
+    loss_sum: float = 0.0
+    """Over the steps so far of an unfinished epoch."""
+    data_outline: dict[str, Any] | None = None
+    origin: Origin | None = None
+    warnings: dict[str, str] = field(default_factory=dict)
 
 
 def checkpoint_path(output: Path) -> Path:
@@ -38,18 +44,9 @@ def save(output: Path, progress: Progress, modules: nn.Module, optimizer: Optimi
     tensors = {f"modules.{key}": value for key, value in modules.state_dict().items()}
     for index, state in optimizer.state_dict()["state"].items():
         tensors |= {f"optimizer.{index}.{key}": value for key, value in state.items()}
-    path = checkpoint_path(output)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_suffix(".partial")
     metadata = {"format_version": str(FORMAT), "progress": json.dumps(asdict(progress))}
-    try:
-        save_file({key: value.contiguous() for key, value in tensors.items()}, partial, metadata)
-    except SafetensorError as error:
-        partial.unlink(missing_ok=True)
-        raise OSError(f"Could not write {path}; any earlier checkpoint is intact: {error}") from None
-    with partial.open("r+b") as file:
-        os.fsync(file.fileno())
-    partial.replace(path)
+    with replacing(output, checkpoint_path(output)) as draft:
+        save_file({key: value.contiguous() for key, value in tensors.items()}, draft, metadata)
 
 
 def read_progress(output: Path) -> Progress:

@@ -41,7 +41,10 @@ class Section(BaseModel):
 
 
 class ModelConfig(Section):
-    """A registered name, and arguments for `timm.create_model`. Those left out keep the variant's own."""
+    """A registered name or a trained model, and arguments for `timm.create_model`.
+
+    Arguments that are left out keep the variant's own.
+    """
 
     name: Text = "lipshiftv2_pico"
     depths: list[Whole] | None = None
@@ -68,6 +71,7 @@ class DataConfig(Section):
     generated: Text | None = None
     generated_count: Count | None = None
     generated_ratio: NonNegative = 3.0
+    skip_corrupt: bool = False
 
 
 class LossConfig(Section):
@@ -82,9 +86,11 @@ class OptimizerConfig(Section):
     name: Literal["adamw", "orthogonal"] = "adamw"
     lr: Positive = 5e-4
     gain_lr: NonNegative | None = None
+    head_lr: Positive | None = None
     orthogonal_lr: Annotated[float, BeforeValidator(_number), Field(gt=0, le=0.5)] = 0.02
     momentum: Rate = 0.9
     beta2: Rate = 0.999
+    epsilon: Positive = 1e-8
     weight_decay: NonNegative = 0.01
     clip: Positive | None = 3.0
     schedule: Literal["cosine", "linear"] = "cosine"
@@ -119,6 +125,7 @@ class TrainConfig(Section):
     accumulation: Count = 1
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     prove_every: Whole = 0
+    checkpoint_seconds: NonNegative | None = None
     log_with: Annotated[list[Text], BeforeValidator(_list)] = []
 
     @model_validator(mode="after")

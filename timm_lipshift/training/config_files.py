@@ -26,7 +26,11 @@ def shipped_configs() -> dict[str, Path]:
 
 def load_config(source: str | Path | TrainConfig, overrides: Iterable[str] = ()) -> TrainConfig:
     """Load a shipped recipe by name, or a YAML file, and apply overrides such as `optimizer.lr=1e-3`."""
-    values = flatten(source.model_dump()) if isinstance(source, TrainConfig) else _read(source)
+    values = (
+        flatten(source.model_dump())
+        if isinstance(source, TrainConfig)
+        else read_values(source, shipped_configs())
+    )
     for override in overrides:
         key, equals, text = override.partition("=")
         if not equals:
@@ -34,6 +38,11 @@ def load_config(source: str | Path | TrainConfig, overrides: Iterable[str] = ())
         is_text = key in _TEXT_KEYS and text != "null"
         values[key] = text if is_text else _parse(text, f"The value of {key}")
     return _validate(values)
+
+
+def with_values(config: TrainConfig, values: Mapping[str, Any]) -> TrainConfig:
+    """Give a checked copy with these dotted keys changed."""
+    return _validate({**flatten(config.model_dump()), **values})
 
 
 def flatten(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
@@ -47,8 +56,8 @@ def flatten(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def _read(source: str | Path) -> dict[str, Any]:
-    shipped = shipped_configs()
+def read_values(source: str | Path, shipped: Mapping[str, Path]) -> dict[str, Any]:
+    """Read a YAML file, or one of the shipped ones by name, into dotted keys."""
     path = shipped.get(str(source), Path(source).expanduser())
     if not path.is_file():
         nearest = get_close_matches(str(source), shipped, n=1)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..layers import CenterNorm, PatchConv
+from ..layers import CenterNorm, NormalizedLinear, PatchConv
 from .config import OptimizerConfig
 
 # Muon's quintic (Jordan et al. 2024): it lifts small singular values fast, to between 0.7 and 1.2.
@@ -98,15 +98,18 @@ def build_optimizer(model: nn.Module, config: OptimizerConfig, dtype: torch.dtyp
         {"params": [], "peak_lr": config.lr},
         {"params": [], "peak_lr": config.lr if config.gain_lr is None else config.gain_lr},
         {"params": [], "peak_lr": config.orthogonal_lr, "orthogonal": True},
+        {"params": [], "peak_lr": config.head_lr},
     ]
     for module in model.modules():
         for name, weight in module.named_parameters(recurse=False):
             is_gain = name == "scale" or (isinstance(module, CenterNorm) and name == "weight")
-            groups[2 if weight in orthogonal else int(is_gain)]["params"].append(weight)
+            is_head = config.head_lr is not None and isinstance(module, NormalizedLinear)
+            groups[3 if is_head else 2 if weight in orthogonal else int(is_gain)]["params"].append(weight)
     return OrthogonalAdamW(
         [group for group in groups if group["params"]],
         direction_dtype=dtype,
         lr=config.lr,
         betas=(config.momentum, config.beta2),
+        eps=config.epsilon,
         weight_decay=config.weight_decay,
     )

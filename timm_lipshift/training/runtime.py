@@ -4,7 +4,8 @@ import ctypes
 import logging
 import os
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal, TypedDict
 
@@ -36,9 +37,12 @@ class Choices(TypedDict):
     threads: int
 
 
+def device_type() -> str:
+    return "cuda" if torch.cuda.is_available() and not _launcher_says_cpu() else "cpu"
+
+
 def choose(config: TrainConfig, model: CertifiedModel, images_to_see: int) -> Choices:
-    device = "cuda" if torch.cuda.is_available() and not _launcher_says_cpu() else "cpu"
-    wish = config.runtime
+    device, wish = device_type(), config.runtime
     precision = best_precision(device) if wish.precision == "auto" else wish.precision
     compile_ = wish.compile
     if compile_ == "auto":
@@ -104,16 +108,14 @@ def compiled_or_eager(
 ) -> Callable[..., Tensor] | None:
     """Compile the features' forward and backward passes, or give None where that fails."""
     compiled = torch.compile(model.forward_features, dynamic=False)
-    buffers = [buffer.clone() for buffer in model.buffers()]
     try:
-        with accelerator.autocast():
-            features = compiled(trial)
-        features.float().mean().backward()
+        with dry_run(model):
+            with accelerator.autocast():
+                features = compiled(trial)
+            features.float().mean().backward()
     except Exception as error:  # a missing compiler shows up as any of several errors
         logging.getLogger(__name__).info("Training without torch.compile: %s", error)
         return None
-    finally:
-        _restore(model, buffers)
     return compiled
 
 
@@ -125,10 +127,16 @@ def keep_freed_memory() -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
-def _restore(model: nn.Module, buffers: list[Tensor]) -> None:
-    model.zero_grad()
-    for buffer, saved in zip(model.buffers(), buffers, strict=True):
-        buffer.copy_(saved)
+@contextmanager
+def dry_run(model: nn.Module) -> Iterator[None]:
+    """Undo what a forward and a backward pass leave behind."""
+    buffers = [buffer.clone() for buffer in model.buffers()]
+    try:
+        yield
+    finally:
+        model.zero_grad()
+        for buffer, saved in zip(model.buffers(), buffers, strict=True):
+            buffer.copy_(saved)
 
 
 def best_precision(device: str) -> Precision:

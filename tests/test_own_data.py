@@ -1,0 +1,140 @@
+"""`lipshift train --data photos/`, with nothing else said."""
+
+import shlex
+import signal
+from functools import partial
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from runs import assert_same_bits, before_step, results, tiny
+from timm_lipshift.cli import main
+from timm_lipshift.data import load_splits
+from timm_lipshift.training import health, load_config, recipe, runtime
+from timm_lipshift.training.loop import Trainer
+
+PICO = load_config("lipshiftv2_pico")
+
+
+@pytest.fixture(scope="module")
+def photos(tmp_path_factory):
+    """Real zeros and ones, three to one, in mixed sizes."""
+    digits, root = load_splits("digits").train, tmp_path_factory.mktemp("data") / "my photos"
+    for name, label, count in [("ring", 0, 90), ("stroke", 1, 30)]:
+        (root / name).mkdir(parents=True)
+        for index, image in enumerate(digits.images[digits.labels == label][:count]):
+            side = 90 + index % 3 * 10
+            Image.fromarray(image[0].numpy()).resize((side, side)).save(root / name / f"{index}.png")
+    return root
+
+
+def choose(tmp_path, images, labels, *overrides, processes=1):
+    np.savez(tmp_path / "train.npz", image=images, label=labels)
+    np.savez(tmp_path / "test.npz", image=images[:20], label=labels[:20])
+    config = load_config(PICO, [f"data.source={tmp_path}", *overrides])
+    return recipe.choose(config, {word.partition("=")[0] for word in overrides}, None, processes)
+
+
+def noise(count, *shape):
+    return np.random.default_rng(0).integers(256, size=(count, *shape), dtype=np.uint8), np.arange(count) % 2
+
+
+def test_one_command_trains_resumes_and_names_the_next(photos, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    command, output = ["train", "--data", str(photos), "--epochs", "4"], tmp_path / "runs/lipshiftv2_pico"
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "step", before_step(7, partial(signal.raise_signal, signal.SIGTERM)))
+        assert main(command) == 143
+    shown, config = capsys.readouterr().err, load_config(output / "config.yaml")
+    assert (config.epochs, config.data.img_size, config.model.patch_size) == (4, [64, 64], 8)
+    printed = shown.partition("to change it:\n")[2].splitlines()[0].split()
+    assert load_config(PICO, [f"data.source={photos}", "epochs=4", *printed]) == config
+    assert f"set data.flip={str(not config.data.flip).lower()}" in shown
+
+    assert main([*command, "--resume"]) == 0
+    figures, shown = results(output), capsys.readouterr().out
+    assert (figures["majority_class"], figures["majority_baseline"]) == ("ring", 0.75)
+    assert figures["vra"] > 0.9 and "Always answering 'ring' would get 75.0%\n" in shown
+    assert shlex.split(shown.rpartition("Certify it with: ")[2]) == [
+        *("lipshift", "certify", "runs/lipshiftv2_pico", str(photos), "--split", "held-out"),
+        *("--output", "runs/lipshiftv2_pico/certificate.json"),
+    ]
+    assert main(["train", "--config", str(output / "config.yaml"), "--output", "again"]) == 0
+    assert_same_bits(tmp_path / "again", output)
+
+
+def test_a_corrupt_file_stops_the_run_unless_skipped(photos, tmp_path, capsys):
+    command = ["train", "--data", str(photos), "--output", str(tmp_path), "max_steps=1"]
+    (photos / "ring/torn.png").write_bytes(b"\x89PNG")
+    try:
+        assert main(command) == 2 and "torn.png" in capsys.readouterr().err
+        assert main([*command, "--skip-corrupt"]) == 0
+    finally:
+        (photos / "ring/torn.png").unlink()
+    assert any(
+        line.startswith("Warning") and "torn.png" in line for line in capsys.readouterr().err.split("\n")
+    )
+    assert "torn.png" in " ".join(results(tmp_path)["warnings"])
+
+
+def test_named_and_cifar_like_sets_keep_the_recipe(tmp_path):
+    named = load_config(PICO, ["data.source=digits"])
+    assert recipe.choose(named, {"data.source"}, None, 1).config == named
+    config, splits, _ = choose(tmp_path, np.zeros((50_000, 32, 32, 3), np.uint8), np.arange(50_000) % 10)
+    assert config == load_config(PICO, [f"data.source={tmp_path}", "data.img_size=32"])
+    assert (len(splits.train), len(splits.validation)) == (49_000, 1_000)
+
+
+def test_choices_follow_the_hardware_and_give_way_to_the_user(tmp_path, monkeypatch):
+    data = noise(21_000, 12, 20, 1)
+    on_cpu = choose(tmp_path, *data, "accumulation=2", processes=3).config
+    assert (on_cpu.model.name, on_cpu.model.patch_size, on_cpu.batch_size) == ("lipshiftv2_pico", 3, 258)
+    monkeypatch.setattr(runtime, "device_type", lambda: "cuda")
+    on_gpu = choose(tmp_path, *data).config
+    assert on_gpu.model.name == "lipshiftv2_nano" and on_gpu.epochs > on_cpu.epochs
+    own = ["model.name=lipshift_t_light", "batch_size=7", "data.flip=false", "data.validation_fraction=0.5"]
+    config, splits, _ = choose(tmp_path, *data, *own)
+    assert load_config(config, own) == config and config.model.patch_size is None
+    assert len(splits.validation) == 10_500
+
+
+@pytest.mark.parametrize(("axis", "flip"), [(1, True), (2, False)], ids=["up and down", "left and right"])
+def test_flips_are_off_where_they_change_the_class(tmp_path, axis, flip):
+    images, labels = noise(60, 16, 16, 1)
+    np.moveaxis(images, axis, 1)[:, :8] //= 4
+    images[labels == 1] = np.flip(images[labels == 1], axis)
+    assert choose(tmp_path, images, labels).config.data.flip is flip
+
+
+def test_a_collapsed_run_is_warned_of_once_and_before_its_end(tmp_path, capsys):
+    np.savez(tmp_path / "blank.npz", image=np.zeros((300, 8, 8, 1), np.uint8), label=np.arange(300) // 200)
+    more = [
+        "--data",
+        str(tmp_path / "blank.npz"),
+        "epochs=4",
+        "batch_size=128",
+        "data.validation_fraction=0.1",
+    ]
+    assert main(tiny(tmp_path / "run", *more)) == 0
+    shown = capsys.readouterr()
+    assert shown.err.count("may have collapsed") == 1
+    assert shown.err.index("may have collapsed") < shown.err.index("epoch 3")
+    assert "certifies no more than that" in shown.out
+
+
+@pytest.mark.parametrize(
+    ("losses", "clean", "vra", "step", "expected"),
+    [
+        ([0.5, 2.0], 0.9, 0.8, 500, []),
+        ([2.0, 9.0], 0.5, 0.4, 20, ["diverging"]),
+        ([100.0], 0.5, 0.4, 10, ["diverging"]),
+        ([2.3], 0.05, 0.0, 10, []),
+        ([2.3], 0.05, 0.0, 100, ["collapsed"]),
+        ([1.0], 0.9, 0.0, 100, []),
+        ([1.0], 0.9, 0.0, 400, ["uncertified"]),
+    ],
+)
+def test_symptoms(losses, clean, vra, step, expected):
+    history = [{"loss": loss, "clean": clean, "vra": vra} for loss in losses]
+    assert list(health.symptoms(history, step, 900, load_splits("digits"), PICO)) == expected

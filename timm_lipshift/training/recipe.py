@@ -1,0 +1,142 @@
+"""Choose the settings that the user left open, from the images, the starting weights and the hardware."""
+
+import math
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+from ..data import ImageSet, Splits
+from ..data.sources import NAMES
+from ..models import LipShiFT, LipShiFTv2
+from . import runtime, start
+from .config import ModelConfig, TrainConfig
+from .config_files import flatten, with_values
+from .images import count_training_images, read_splits
+from .start import Source
+
+_LONGEST_SIDE = {"cpu": 64, "cuda": 128}
+_IMAGES_TO_SEE = {"cpu": 500_000, "cuda": 5_000_000}
+_FORWARD_FLOPS = {"cpu": 3e13, "cuda": 1e16}
+_EPOCHS = (10, 60)
+_FEW_IMAGES, _MANY_IMAGES = 2_000, 20_000
+_VALIDATION_IMAGES = 500
+_FINE_TUNING_SHARE = 0.5
+
+
+class Recipe(NamedTuple):
+    config: TrainConfig
+    splits: Splits
+    notes: tuple[str, ...] = ()
+
+
+def choose(config: TrainConfig, keep: Collection[str], source: Source | None, processes: int) -> Recipe:
+    """Fit `config` to its data, leaving the keys in `keep` alone."""
+    if not source and config.data.source in NAMES:
+        return Recipe(config, read_splits(config.data))
+    device = runtime.device_type()
+    chosen: dict[str, Any] = {}
+
+    def settle(values: dict[str, Any]) -> TrainConfig:
+        chosen.update({key: value for key, value in values.items() if key not in keep})
+        return with_values(config, chosen)
+
+    share = round(_VALIDATION_IMAGES / count_training_images(config.data), 2)
+    fitted = settle({"data.validation_fraction": min(max(share, 0.02), 0.1)})
+    splits = read_splits(fitted.data, source.input_size if source else None, _LONGEST_SIDE[device])
+    train = splits.train
+    if not source and train.images.shape[1:] == (3, 32, 32) and len(train) >= 2 * _MANY_IMAGES:
+        # The shipped recipes were tuned for just this. The size is recorded in case the files had several.
+        return Recipe(settle({"data.img_size": [32, 32]}), splits)
+
+    settle(_fine_tuning(config, source) if source else _model(config, train, keep, device))
+    batch_size = _batch_size(len(train), device, processes * config.accumulation)
+    fitted = settle({"data.img_size": list(train.images.shape[2:]), "batch_size": batch_size})
+    epochs = config.epochs if "epochs" in keep else _epochs(fitted, train, source, device)
+    mirrors_matter = _mirroring_changes_classes(train)
+    fitted = settle(
+        {
+            "epochs": epochs,
+            "prove_every": math.ceil(epochs / 10) if fitted.optimizer.name == "orthogonal" else 0,
+            # Crops slow the fit, so only a long run gains from them.
+            "data.crop_padding": min(train.images.shape[2:]) // 16 if epochs > 20 else 0,
+            "data.flip": not mirrors_matter,
+        }
+    )
+    settings = " ".join(f"{key}={_as_override(value)}" for key, value in chosen.items())
+    notes = [f"Chosen for these images on this {device}; give any as key=value to change it:\n  {settings}"]
+    if mirrors_matter and "data.flip" in chosen:
+        notes.append("Mirrored copies of these images often look like another class.")
+    return Recipe(fitted, splits, tuple(notes))
+
+
+def _model(config: TrainConfig, train: ImageSet, keep: Collection[str], device: str) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    if "model.name" not in keep:
+        roomy = device == "cuda" and len(train) >= _MANY_IMAGES
+        values["model.name"] = "lipshiftv2_nano" if roomy else ModelConfig().name
+        if len(train) < _FEW_IMAGES and not {"model.widths", "model.depths"} & set(keep):
+            values["model.widths"] = [32, 64, 128, 128]
+    sketch = _sketch(config, train, None)
+    if isinstance(sketch, LipShiFTv2):
+        # The merges should leave a 1x1 map, since pooling a larger one throws signal away.
+        values["model.patch_size"] = math.ceil(max(train.images.shape[2:]) / 2 ** (len(sketch.stages) - 1))
+    return values
+
+
+def _fine_tuning(config: TrainConfig, source: Source) -> dict[str, Any]:
+    """Departures from the default recipe: smaller steps, of a kind that these weights can take."""
+    values: dict[str, Any] = {"optimizer.orthogonal_lr": 0.005, "optimizer.lr": 1e-3}
+    if config.optimizer.name == "adamw" or not source.is_orthogonal():
+        values = {"optimizer.name": "adamw", "optimizer.lr": 3e-5, "estimate.vectors": 4}
+    values["optimizer.head_lr"] = 1e-3
+    if isinstance(source.model, LipShiFT):
+        values |= {"model.drop_rate": 0, "model.drop_path_rate": 0, "estimate.vectors": 4}
+        # Every step that a resting block's scale takes, either way, raises the bound.
+        values["optimizer.gain_lr"] = 3e-5
+    return values
+
+
+def _batch_size(images: int, device: str, parts: int) -> int:
+    """About ten steps an epoch, until larger batches stop being faster."""
+    largest = 512 if device == "cuda" and images >= _MANY_IMAGES else 256
+    size = min(max(2 ** round(math.log2(images / 10)), 16), largest)
+    return math.ceil(size / parts) * parts
+
+
+def _epochs(config: TrainConfig, train: ImageSet, source: Source | None, device: str) -> int:
+    wanted = min(max(_IMAGES_TO_SEE[device] / len(train), _EPOCHS[0]), _EPOCHS[1])
+    affordable = _FORWARD_FLOPS[device] / (runtime.forward_flops(_sketch(config, train, source)) * len(train))
+    return max(round(min(wanted, affordable) * (_FINE_TUNING_SHARE if source else 1)), 1)
+
+
+def _sketch(config: TrainConfig, train: ImageSet, source: Source | None) -> Any:
+    """The model's shape, without weights."""
+    return start.create(config.model, train, start.origin_of(source, train) if source else None, "meta")
+
+
+def _mirroring_changes_classes(train: ImageSet) -> bool:
+    """Say whether the nearest class mean is wrong clearly more often on mirrored images, as for arrows."""
+    picked = torch.randperm(len(train), generator=torch.Generator().manual_seed(0))[:2000]
+    small = torch.cat([F.adaptive_avg_pool2d(train.images[part].float(), 8) for part in picked.split(100)])
+    labels, lost, gained = train.labels[picked], 0, 0
+    for half in (0, 1):  # each half is judged by the other's means
+        members = F.one_hot(labels[1 - half :: 2], len(train.classes)).T.float()
+        means = members @ small[1 - half :: 2].flatten(1) / members.sum(1, keepdim=True).clamp_min(1)
+        plain, mirrored = (
+            torch.cdist(images.flatten(1), means).argmin(1) == labels[half::2]
+            for images in (small[half::2], small[half::2].flip(3))
+        )
+        lost, gained = lost + int((plain & ~mirrored).sum()), gained + int((mirrored & ~plain).sum())
+    return lost - gained > 3 * math.sqrt(lost + gained)  # McNemar's test
+
+
+def _as_override(value: object) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value).replace(" ", "")
+
+
+def as_before(config: TrainConfig, keep: Collection[str], earlier: dict[str, Any]) -> TrainConfig:
+    """A resumed run takes the choices that it was started with."""
+    own = flatten(config.model_dump())
+    return with_values(TrainConfig.model_validate(earlier), {key: own[key] for key in keep if key in own})

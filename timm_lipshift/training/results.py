@@ -1,0 +1,44 @@
+"""The end of a run: export the model, and measure the export."""
+
+import json
+from typing import Any
+
+import timm
+import torch
+
+from .. import __version__
+from ..audit import evaluate
+from ..hub import export_model, load_model
+from ..models import weights_digest
+from . import folder
+from .images import majority_baseline
+from .loop import Trainer
+
+RESULTS_FORMAT = 1
+
+
+def export_and_measure(trainer: Trainer) -> dict[str, Any]:
+    """The final figures are of the files that users will load, not of the model in memory."""
+    config, splits, progress, output = trainer.config, trainer.splits, trainer.progress, trainer.output
+    with folder.replacing(output, output / "model") as draft:
+        export_model(trainer.model, draft, splits.train.classes)
+    majority_class, baseline = majority_baseline(splits.train, splits.test)
+    exported = load_model(output / "model")
+    results = {
+        "format_version": RESULTS_FORMAT,
+        **evaluate(exported.to(trainer.accelerator.device), splits.test, config.eps),
+        "majority_baseline": baseline,
+        "majority_class": majority_class,
+        "split": splits.test_name,
+        "model": config.model.name,
+        "weights_sha256": weights_digest(exported),
+        "fine_tuned_from": progress.origin,
+        "data": config.data.source,
+        "training_seconds": progress.seconds,
+        "runtime": progress.choices,
+        "versions": {"timm_lipshift": __version__, "timm": timm.__version__, "torch": str(torch.__version__)},
+        "warnings": [*splits.warnings, *progress.warnings.values()],
+        "history": progress.history,
+    }
+    folder.write_text(output, "results.json", json.dumps(results, indent=2) + "\n")
+    return results

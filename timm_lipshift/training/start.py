@@ -1,0 +1,154 @@
+"""The weights that a run starts from: random ones, or a trained model's."""
+
+import inspect
+import json
+from dataclasses import dataclass
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, Literal, TypedDict, cast
+
+import timm
+import torch
+import torch.nn.functional as F
+
+from ..data import ImageSet
+from ..errors import InputError
+from ..layers import PatchConv
+from ..models import CertifiedModel, class_names, open_model, weights_digest
+from .config import ModelConfig, TrainConfig
+
+# float16 rounding moves a singular value by about 1e-3. Orthogonal steps repair this much in a few steps.
+_ORTHOGONAL_WITHIN = 0.02
+_SET_BY_THE_RUN = ("in_chans", "num_classes", "img_size", "global_pool", "drop_rate", "drop_path_rate")
+_IMAGES_FOR_HEAD, _LEAST_PER_CLASS, _HEAD_BATCH = 256, 8, 64
+
+
+class Origin(TypedDict):
+    """What a fine-tuning run began with. It is enough to resume without the starting model."""
+
+    source: str
+    weights_sha256: str
+    architecture: str
+    arguments: dict[str, Any]
+    input_size: list[int]
+    head: Literal["kept", "new"]
+
+
+@dataclass(frozen=True)
+class Source:
+    """A trained model, opened to be fine-tuned."""
+
+    name: str
+    model: CertifiedModel
+
+    @property
+    def input_size(self) -> tuple[int, int, int]:
+        return self.model.in_chans, *self.model.img_size
+
+    def is_orthogonal(self) -> bool:
+        matrices = (layer.weight.flatten(1) for layer in self.model.modules() if isinstance(layer, PatchConv))
+        return all(
+            (torch.linalg.svdvals(matrix.detach().float()) - 1).abs().max() <= _ORTHOGONAL_WITHIN
+            for matrix in matrices
+        )
+
+    def arguments(self) -> dict[str, Any]:
+        accepted = inspect.signature(type(self.model)).parameters.keys() - _SET_BY_THE_RUN
+        recorded = cast(dict[str, Any], self.model._model_args)
+        return json.loads(json.dumps({key: recorded[key] for key in sorted(accepted & recorded.keys())}))
+
+
+def is_from_scratch(name: str) -> bool:
+    return name in timm.list_models("lipshift*")
+
+
+def open_source(config: ModelConfig) -> Source | None:
+    """Check the model's name and arguments, and open its weights if it names any."""
+    name = config.name
+    if is_from_scratch(name):
+        _check_arguments_apply(config, type(timm.create_model(name, device="meta")))
+        timm.create_model(name, **config.arguments(), device="meta")
+        return None
+    if not any(mark in name for mark in ".:/\\") and not Path(name).exists():
+        names = timm.list_models("lipshift*")
+        nearest = get_close_matches(name, names, n=1)
+        hint = f"Did you mean {nearest[0]}?" if nearest else f"Choose from {', '.join(names)}"
+        raise InputError(f"{name!r} is not a model that can be trained here. {hint}")
+    source = Source(name, open_model(name))
+    _check_arguments_apply(config, type(source.model))
+    trained = source.arguments()
+    for key, value in config.arguments().items():
+        if key in source.model.shape_arguments and value != trained.get(key):
+            raise InputError(
+                f"model.{key} is {value!r}, but {name} was trained with {trained.get(key)!r}; "
+                f"set model.{key}=null"
+            )
+    return source
+
+
+def origin_of(source: Source, images: ImageSet) -> Origin:
+    return Origin(
+        source=source.name,
+        weights_sha256=weights_digest(source.model),
+        architecture=cast(dict[str, Any], source.model.pretrained_cfg)["architecture"],
+        arguments=source.arguments(),
+        input_size=list(images.images.shape[1:]),
+        head="kept" if sorted(class_names(source.model)) == sorted(images.classes) else "new",
+    )
+
+
+def create(
+    config: ModelConfig, images: ImageSet, origin: Origin | None, device: str | None = None
+) -> CertifiedModel:
+    """Build the model for these images, with random weights."""
+    channels, *sides = images.images.shape[1:]
+    name, trained = (origin["architecture"], origin["arguments"]) if origin else (config.name, {})
+    arguments = trained | config.arguments()
+    model = timm.create_model(
+        name, **arguments, in_chans=channels, img_size=sides, num_classes=len(images.classes), device=device
+    )
+    return cast(CertifiedModel, model)
+
+
+def take_weights(
+    model: CertifiedModel, source: Source, origin: Origin, images: ImageSet, config: TrainConfig
+) -> None:
+    if config.optimizer.name == "orthogonal" and not source.is_orthogonal():
+        raise InputError(
+            f"The weights of {source.name} are not orthogonal, and orthogonal steps would destroy them. "
+            "Leave out --config, or set optimizer.name=adamw"
+        )
+    weights, names = source.model.state_dict(), class_names(source.model)
+    for key, fresh in model.get_classifier().state_dict(prefix="head.fc.").items():
+        kept = origin["head"] == "kept"
+        weights[key] = weights[key][[names.index(name) for name in images.classes]] if kept else fresh
+    model.load_state_dict(weights)
+    if origin["head"] == "new":
+        _aim_head_at_class_means(model, images)
+
+
+@torch.no_grad()
+def _aim_head_at_class_means(model: CertifiedModel, images: ImageSet) -> None:
+    """Trained features fill few directions, and a random head's first gradients would scramble them."""
+    each = max(_IMAGES_FOR_HEAD // len(images.classes), _LEAST_PER_CLASS)
+    order = torch.randperm(len(images))
+    members = [order[images.labels[order] == label][:each] for label in images.labels.unique()]
+    chosen = torch.cat(members)
+    chosen = chosen[torch.randperm(len(chosen))]
+    # In training mode, so that batch centring moves to the new images as it will in the first step.
+    parts = chosen.tensor_split(-(-len(chosen) // _HEAD_BATCH))
+    features = torch.cat(
+        [model.forward_head(model.forward_features(images.images[part] / 255), True) for part in parts]
+    )
+    members_of = F.one_hot(images.labels[chosen], len(images.classes)).T.float()
+    centre = features.mean(0)
+    rows = F.normalize(members_of @ (features - centre), dim=1)
+    weight, bias = model.get_parameter("head.fc.weight"), model.get_parameter("head.fc.bias")
+    known = rows.norm(dim=1) > 0.5  # a class without images, or just like the rest, keeps its random row
+    weight[known] = rows[known]
+    bias.copy_(-F.normalize(weight, dim=1) @ centre)
+
+
+def _check_arguments_apply(config: ModelConfig, family: type) -> None:
+    for key in config.arguments().keys() - inspect.signature(family).parameters.keys():
+        raise InputError(f"model.{key} does not apply to {config.name}; set model.{key}=null")

@@ -1,0 +1,105 @@
+"""Train one run for each combination of some settings, and compare them."""
+
+import json
+import re
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from ..audit.report import write_report
+from ..errors import DivergenceError, InputError
+from . import checkpoint, folder
+from .config import TrainConfig
+from .config_files import load_config, read_values, shipped_configs, with_values
+from .resume import check_same_settings
+from .run import train
+
+_MOST_RUNS = 1000
+
+
+@dataclass(frozen=True)
+class SweepRun:
+    name: str
+    values: dict[str, Any]
+    config: TrainConfig
+
+
+def shipped_sweeps() -> dict[str, Path]:
+    recipes = next(iter(shipped_configs().values())).parent
+    return {path.stem: path for path in sorted(recipes.glob("sweeps/*.yaml"))}
+
+
+def load_sweep(source: str | Path, overrides: Iterable[str] = ()) -> list[SweepRun]:
+    """Read and check every run of a sweep. Overrides apply to all, and cannot fix a key that is varied."""
+    values, overrides = read_values(source, shipped_sweeps()), list(overrides)
+    if values.pop("format_version", 1) != 1:
+        raise InputError(f"{source} has a newer format; upgrade timm-lipshift")
+    recipe = values.pop("config", None)
+    varied = {key.removeprefix("vary."): values.pop(key) for key in list(values) if key.startswith("vary.")}
+    if not (
+        isinstance(recipe, str) and varied and all(isinstance(row, list) and row for row in varied.values())
+    ):
+        raise InputError(f"{source} must name a `config`, and under `vary` give each key a list of values")
+    for key in varied.keys() & {override.partition("=")[0] for override in overrides}:
+        raise InputError(f"The sweep varies {key}. To change its values, copy and edit the sweep's file")
+    beside = Path(source).parent / recipe
+    base = load_config(with_values(load_config(beside if beside.is_file() else recipe), values), overrides)
+    runs: list[SweepRun] = []
+    for combination in product(*varied.values()):
+        if len(runs) == _MOST_RUNS:
+            raise InputError(f"{source} has more than {_MOST_RUNS} runs")
+        chosen = dict(zip(varied, combination, strict=True))
+        words = (f"{key.rpartition('.')[2]}={value}" for key, value in chosen.items())
+        name = re.sub(r"[^\w.,=+-]+", "_", ",".join(words))[:120]
+        if name in (run.name for run in runs):
+            raise InputError(f"Two runs of {source} would share the folder {name}")
+        runs.append(SweepRun(name, chosen, with_values(base, chosen)))
+    return runs
+
+
+def run_sweep(runs: list[SweepRun], output: str | Path) -> str:
+    """Train whatever is not finished, write `table.md` and `report.html`, and give the table."""
+    output, results = Path(output), {}
+    for run in runs:
+        if checkpoint.checkpoint_path(output / run.name).exists():
+            check_same_settings(run.config, checkpoint.read_progress(output / run.name))
+    for number, run in enumerate(runs, 1):
+        place = output / run.name
+        print(f"Run {number} of {len(runs)}: {run.name}", file=sys.stderr)
+        try:
+            if not (place / "results.json").exists():
+                train(run.config, place, resume=folder.holds_run(place))
+            results[run.name] = json.loads((place / "results.json").read_bytes())
+        except DivergenceError as error:  # in a sweep of learning rates that is a result
+            print(error, file=sys.stderr)
+    table = _table(runs, results)
+    folder.write_text(output, "table.md", table)
+    if results:
+        write_report([output / name for name in results], output / "report.html")
+    return table
+
+
+def _table(runs: list[SweepRun], results: dict[str, Any]) -> str:
+    header = [*runs[0].values, "Last validation VRA", "Test clean", "Test VRA (proven)", "Bound", "Minutes"]
+    rows = [header, ["---"] * len(header)]
+    for run in runs:
+        cells = ["diverged", "", "", "", ""]
+        if result := results.get(run.name):
+            last = result["history"][-1]
+            kind = "proven" if last["proven"] else "estimated"
+            cells = [
+                f"{last['vra']:.1%} ({kind})" if "vra" in last else "",
+                f"{result['clean']:.1%}",
+                f"{result['vra']:.1%}",
+                f"{result['lipschitz']:.4g}",
+                f"{result['training_seconds'] / 60:.1f}",
+            ]
+        rows.append([*(_as_text(value) for value in run.values.values()), *cells])
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+
+
+def _as_text(value: object) -> str:
+    return re.sub(r"[\\`*\[\]<>|&~$]", r"\\\g<0>", " ".join(str(value).split()))
