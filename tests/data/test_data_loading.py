@@ -1,6 +1,7 @@
 import os
 import shutil
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -226,3 +227,12 @@ def test_only_a_set_that_fits_moves_to_the_device(tmp_path, monkeypatch, budget,
     batches = Batches(train, batch_size=4, seed=0, crop_padding=1, device="meta")
     assert batches._images.device.type == home
     assert [tensor.device.type for tensor in batches.batch(0)] == ["meta", "meta"]
+
+
+@pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
+def test_readers_that_start_together_decode_once(tmp_path, cache, monkeypatch):
+    root, decode, decoded = write(tmp_path / "set", RGB), stored_images.decode, []
+    monkeypatch.setattr(stored_images, "decode", lambda *given: decoded.append(given) or decode(*given))
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(lambda _: load_splits(root, img_size=(4, 4)), range(2))
+    assert same(first, second) and len(decoded) == len(RGB)

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from timm_lipshift.data import load_splits
+from timm_lipshift.data.readers import npz
 from timm_lipshift.errors import InputError
 
 NCHW = np.random.default_rng(0).integers(0, 256, (4, 3, 5, 6), dtype=np.uint8)
@@ -27,6 +28,7 @@ def load(folder, **arrays):
 )
 def test_image_layouts(tmp_path, stored, expected):
     assert np.array_equal(load(tmp_path, image=stored).images, expected)
+    assert np.array_equal(npz.read_file(tmp_path / "test.npz").images, expected)
 
 
 @pytest.mark.parametrize("stored", [LABELS[:, None], LABELS / 1, LABELS.astype(np.uint8), list("abba")])

@@ -44,6 +44,8 @@ SPELLINGS = {
     "windows": PLAIN.replace("/", "\\").replace("\n", "\r\n").replace("b.png", "B.PNG"),
     "old mac": unicodedata.normalize("NFD", PLAIN).replace("\n", "\r"),
     "titles": f"sep=,\nMy photos,\nExported,today\n\n{PLAIN},\n# The end\n\n",
+    "joined twice, own header": PLAIN.replace("label", "Art") * 2,
+    "no-break space": PLAIN.replace(" ", "\N{NO-BREAK SPACE}"),
     "joined twice": PLAIN + "\ufeff" + PLAIN,
     "base names": PLAIN.replace("images/", ""),
     "no suffixes": PLAIN.replace("images/", "").replace(".png", ""),
@@ -82,11 +84,14 @@ def test_absolute_and_outside_paths_and_a_zip(root, tmp_path_factory):
     assert read(shutil.make_archive(tmp_path_factory.mktemp("zip") / "set", "zip", root)) == EXPECTED
 
 
-def test_a_table_trains_as_its_class_folders_in_any_row_order(tmp_path):
+@pytest.mark.parametrize("tail", ["", ".0", ".000000e+00"])
+def test_a_table_trains_as_its_class_folders_in_any_row_order(tmp_path, tail):
     names = [f"{number % 2}/{number}.png" for number in range(20)]
     write(tmp_path, *names)
     expected = load_splits(tmp_path)
-    splits = load_splits(table(tmp_path / "a.csv", "".join(f"{name},{name[0]}.0\n" for name in names[::-1])))
+    splits = load_splits(
+        table(tmp_path / "a.csv", "".join(f"{name},{name[0]}{tail}\n" for name in names[::-1]))
+    )
     assert splits.train.classes == ("0", "1")
     for part, clean in (splits.train, expected.train), (splits.test, expected.test):
         assert torch.equal(part.images, clean.images) and torch.equal(part.labels, clean.labels)
@@ -170,6 +175,8 @@ def test_missing_and_unlisted_images(root):
         (PLAIN.replace("dog", '"dog'), "Line 3 .* Check its quotes"),
         (PLAIN.replace("dog", "dog, big"), "Line 3 .* more cells"),
         (PLAIN + "b.png,cat", "Line 5 .* an earlier line says 'dog'"),
+        (PLAIN.replace("images/a 1.png,cat", "typo,bird"), "Line 2 .* names 'typo'"),
+        (BARE.replace("images/a 1.png", "typo"), "Line 1 .* names 'typo'"),
         (PLAIN + "Total,3", "Line 5 .* names 'Total'"),
         (PLAIN + "twin.png,cat", "could be x/twin.png or y/twin.png"),
         (PLAIN + "z/twin.png,cat", "'z/twin.png', which is not an image"),
@@ -182,6 +189,14 @@ def test_unclear_tables_are_refused(root, text, message):
     write(root, "x/twin.png", "y/twin.png")
     with pytest.raises(InputError, match=message):
         load_splits(table(root / "labels.csv", text))
+
+
+def test_a_guessed_column_and_an_empty_table_are_reported(root):
+    table(root / "labels.csv", PLAIN.replace("label", "owner"))
+    assert "'owner' gives the labels" in open_samples(root).warnings[0]
+    table(root / "labels.csv", "file,label\n")
+    with pytest.raises(InputError, match="labels.csv labels none of these images"):
+        load_splits(root)
 
 
 def test_rival_tables_are_refused(root):

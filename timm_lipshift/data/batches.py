@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from ..errors import InputError
-from .augmentation import crop_and_flip
+from .augmentation import crop_and_flip, erase_squares, jitter_colours
 from .generated import GeneratedSet
 from .image_set import ImageSet
 from .memory import fits_on
@@ -28,6 +28,8 @@ class Batches:
         seed: int,
         crop_padding: int = 0,
         flip: bool = False,
+        jitter: float = 0.0,
+        erase: int = 0,
         generated: GeneratedSet | None = None,
         generated_ratio: float = 3.0,
         device: str | torch.device = "cpu",
@@ -38,6 +40,11 @@ class Batches:
         _check_sharing(batch_size, rank, world_size)
         _check_images(real, generated, crop_padding)
         self._batch_size, self._seed, self._crop_padding, self._flip = batch_size, seed, crop_padding, flip
+        if not (0 <= jitter < 1 and 0 <= erase < min(real.images.shape[2:])):
+            raise InputError(
+                f"jitter ({jitter}) must lie in [0, 1), and erase ({erase}) be below the images' side."
+            )
+        self._jitter, self._erase = jitter, erase
         self._device = torch.device(device)
         # A set that is too large for the device stays where it is, and each batch is sent on its own.
         self._is_resident = fits_on(self._device, real.images.nbytes)
@@ -62,6 +69,8 @@ class Batches:
             images, labels = torch.cat([images, more_images]), torch.cat([labels, more_labels])
         if self._crop_padding or self._flip:
             images = self._augment(images, step)
+        if self._jitter or self._erase:
+            return self._repaint(images / 255, step).contiguous(memory_format=torch.channels_last), labels
         return images.to(torch.float32, memory_format=torch.channels_last).div_(255), labels
 
     def _draw_real(self, step: int, slots: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
@@ -84,6 +93,15 @@ class Batches:
         shifts = rng.integers(-self._crop_padding, self._crop_padding, (self._batch_size, 2), endpoint=True)
         flips = (rng.random(self._batch_size) < 0.5) & self._flip
         return crop_and_flip(images, self._send(shifts[self._slots]), self._send(flips[self._slots]))
+
+    def _repaint(self, images: torch.Tensor, step: int) -> torch.Tensor:
+        rng = generator(self._seed, Purpose.REPAINTING, step)
+        factors = rng.uniform(1 - self._jitter, 1 + self._jitter, (self._batch_size, 3))
+        # A square may hang over the edge, so that every pixel is as likely to be erased.
+        corners = rng.integers(1 - self._erase, images.shape[2:], (self._batch_size, 2))
+        if self._jitter:
+            images = jitter_colours(images, self._send(factors[self._slots]))
+        return erase_squares(images, self._send(corners[self._slots]), self._erase) if self._erase else images
 
     def _send(self, values: np.ndarray | torch.Tensor) -> torch.Tensor:
         tensor = torch.as_tensor(values)

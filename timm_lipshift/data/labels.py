@@ -3,6 +3,7 @@
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 
@@ -14,6 +15,8 @@ _MOST_UNNAMED_CLASSES = 100_000
 
 def composed(name: str) -> str:
     """One spelling for accented names, which macOS and Linux store differently."""
+    with suppress(UnicodeError):  # Under an ASCII locale, file names arrive as undecoded bytes.
+        name = name.encode(errors="surrogateescape").decode()
     return unicodedata.normalize("NFC", name)
 
 

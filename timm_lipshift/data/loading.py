@@ -57,7 +57,7 @@ def load_splits(
 
     notes = list(dict.fromkeys(note for listing in found.values() for note in listing.warnings))
     unused = [name for name, listing in found.items() if listing.labels is None]
-    notes += [f"The {name} split has no labels, so it is not used." for name in unused]
+    notes += [f"The {name} images of {source} have no labels, so they are not used." for name in unused]
     return _slice(stack, plan, skipped, notes, str(source))
 
 

@@ -16,6 +16,7 @@ class Purpose(IntEnum):
     REAL_ORDER = 4
     GENERATED_ORDER = 5
     AUGMENTATION = 6
+    REPAINTING = 7
 
 
 def check_seed(seed: int) -> None:

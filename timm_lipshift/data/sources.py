@@ -44,7 +44,7 @@ def _list(source: str | Path, allow_missing: bool) -> Listings:
 def _list_file(path: Path, allow_missing: bool = False) -> Listings:
     name = path.name.lower()
     if name.endswith(".npz"):
-        return {UNSPLIT: npz.read_file(path)}
+        return {UNSPLIT: npz.list_file(path)}
     if name.endswith(".parquet"):
         return {UNSPLIT: parquet.read_shards([path])}
     if name.endswith((".tar.gz", ".tgz", ".tar")):

@@ -1,6 +1,7 @@
 """From a file name as a table spells it to the image that it means."""
 
 import re
+import unicodedata
 from collections import defaultdict
 from functools import cached_property
 from pathlib import PurePosixPath
@@ -55,4 +56,4 @@ class FileFinder:
 
 
 def _fold(text: str) -> str:
-    return composed(text).casefold()
+    return unicodedata.normalize("NFKC", composed(text)).casefold()

@@ -29,7 +29,11 @@ def read(tree: FileTree, allow_missing: bool) -> Listings:
             merged = _read_tables(tree, images, allow_missing)
         except UnclearColumnsError as error:
             return _with_warning(by_folder, str(error))
-        return _from_table(merged, tree, images) if merged and _has_labels(merged) else by_folder
+        if merged and _has_labels(merged):
+            return _from_table(merged, tree, images)
+        for path in _table_paths(tree, images):
+            by_folder = _with_warning(by_folder, f"{tree.locate(path)} labels none of these images.")
+        return by_folder
 
     try:
         merged = _read_tables(tree, images, allow_missing=True)
@@ -48,26 +52,25 @@ def read(tree: FileTree, allow_missing: bool) -> Listings:
     )
 
 
-def _read_tables(tree: FileTree, images: list[RelativePath], allow_missing: bool) -> Table | None:
-    """The tables at the top of the tree or one folder down, as one."""
-    # A competition's sample answers label its test images at random.
+def _table_paths(tree: FileTree, images: list[RelativePath]) -> list[RelativePath]:
+    """The tables at the top of the tree or one folder down."""
     paths = [path for path in tree.paths if path[-1].lower().endswith(table.SUFFIXES)]
-    paths = [path for path in paths if "submission" not in path[-1].lower()]
-    if not paths:
-        return None
-    depth = len(os.path.commonprefix([path[:-1] for path in (images[0], images[-1], *paths)]))
-    finder = FileFinder(tree)
-    tables = {
-        path: found
-        for path in paths
-        if len(path) <= depth + 2
-        and not _holds_predictions(tree, path)
-        and (found := table.read(finder, path, allow_missing))
-    }
+    depth = _wrapping_depth([images[0], images[-1], *paths])
+    return [path for path in paths if len(path) <= depth + 2 and not _holds_predictions(tree, path)]
+
+
+def _wrapping_depth(paths: list[RelativePath]) -> int:
+    return len(os.path.commonprefix([path[:-1] for path in paths]))
+
+
+def _read_tables(tree: FileTree, images: list[RelativePath], allow_missing: bool) -> Table | None:
+    """The tables that name images, as one."""
+    finder, paths = FileFinder(tree), _table_paths(tree, images)
+    tables = {path: found for path in paths if (found := table.read(finder, path, allow_missing))}
     if len(tables) < 2:
         return next(iter(tables.values()), None)
 
-    labels = {}
+    labels, depth = {}, _wrapping_depth(list(tables))
     for path, found in tables.items():
         for split, label_of in found.labels.items():
             split = (table.split_in_name(path[depth:]) or split) if split == UNSPLIT else split
@@ -87,7 +90,9 @@ def _read_tables(tree: FileTree, images: list[RelativePath], allow_missing: bool
 
 
 def _holds_predictions(tree: FileTree, path: RelativePath) -> bool:
-    """Whether `lipshift certify` wrote the table. Its labels would make any model look right."""
+    """Whether the table is a competition's sample answer, or the output of `lipshift certify`."""
+    if "submission" in path[-1].lower():
+        return True
     with tree.open(path) as file:
         header = file.readline(1000)
     return b"radius" in header and b"certified" in header

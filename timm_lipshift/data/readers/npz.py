@@ -9,10 +9,13 @@ from pathlib import Path
 from typing import IO
 
 import numpy as np
+import torch
 
 from ...errors import InputError
+from ..image_set import ImageSet
 from ..labels import as_vector, is_numbered, read_labels
 from ..listing import SPLIT_NAMES, Listing, Listings
+from ..pixels import to_uint8
 from ..stored_images import ArrayImages
 
 # An archive with one of these was meant to have labels.
@@ -23,10 +26,20 @@ def read_folder(folder: Path) -> Listings:
     present = {path.name.lower(): path for path in sorted(folder.glob("*.[nN][pP][zZ]")) if path.is_file()}
     files = {name: present[f"{name}.npz"] for name in SPLIT_NAMES if f"{name}.npz" in present}
     train_classes = read_classes(files["train"]) if "train" in files else None
-    return {name: read_file(path, train_classes) for name, path in files.items()}
+    return {name: list_file(path, train_classes) for name, path in files.items()}
 
 
-def read_file(path: Path, default_classes: Sequence[str] | None = None) -> Listing:
+def read_file(path: Path, default_classes: Sequence[str] | None = None) -> ImageSet:
+    """All of one labelled file, in memory."""
+    listing = list_file(path, default_classes)
+    if listing.labels is None:
+        raise InputError(listing.why_unlabelled)
+    blocks = listing.images.read(np.arange(len(listing.images)), None)
+    images = np.ascontiguousarray(np.concatenate([to_uint8(pixels) for _, pixels in blocks]))
+    return ImageSet(torch.from_numpy(images), torch.from_numpy(listing.labels), listing.classes)
+
+
+def list_file(path: Path, default_classes: Sequence[str] | None = None) -> Listing:
     with open_npz(path, needs_label=False) as archive, _open_images(archive) as file:
         shape, _, dtype = read_header(file, "image")
         labels = archive.get("label")

@@ -20,7 +20,7 @@ MAX_BYTES = 256_000_000
 _CODE_PAGES = ("cp1252", "cp1250", "cp1251", "cp932", "gb18030", "cp949", "cp950", "mac_roman", "cp850")
 # As pandas, R, databases and spreadsheets write an empty cell or an error.
 _NO_VALUE = re.compile(r"|NA|NaN|nan|[Nn]/[Aa]|NULL|null|#N/A|#[A-Z/0]+[!?]")
-_WHOLE_NUMBER = re.compile(r"(\d+)\.0+")
+_FLOAT = re.compile(r"[0-9]+(\.0+|(\.[0-9]+)?[eE]\+0[0-9])")
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ def _read_code_page(
         f"{table.origin} is not Unicode and was read as {name}, which gives class names such as "
         f"{labels[0]!r}. If that is wrong, save it as UTF-8."
     )
-    return replace(table, warnings=(warning,))
+    return replace(table, warnings=(warning, *table.warnings))
 
 
 def _read_text(text: str, finder: FileFinder, path: RelativePath, allow_missing: bool) -> Table | None:
@@ -133,7 +133,11 @@ def _read_text(text: str, finder: FileFinder, path: RelativePath, allow_missing:
     for split, line in blank_lines.items():
         if any(labels[split].values()):
             raise InputError(f"Line {line} of {origin} has no label. Add one, or remove the line.")
-    return Table(origin, dict(labels), layout.is_for_labels)
+    table = Table(origin, dict(labels), layout.is_for_labels)
+    if layout.label is None or layout.is_for_labels:
+        return table
+    warning = f"{origin} has no column headed 'label', so {layout.header[layout.label]!r} gives the labels."
+    return replace(table, warnings=(warning,))
 
 
 def _split(row: Row, layout: Layout, where: str) -> str:
@@ -148,9 +152,9 @@ def _label(row: Row, layout: Layout, where: str) -> str:
     label = "" if layout.label is None else row.cell(layout.label)
     if re.search("[\0-\x1f]", label):
         raise InputError(f"{where} has the label {label[:40]!r}, with a control character. Check its quotes.")
-    if number := _WHOLE_NUMBER.fullmatch(label):
-        return number[1]
-    return "" if _NO_VALUE.fullmatch(label) else label
+    if _FLOAT.fullmatch(label) and float(label).is_integer():  # As pandas and NumPy write class numbers.
+        return str(int(float(label)))
+    return "" if _NO_VALUE.fullmatch(label) else label.replace("\N{NO-BREAK SPACE}", " ")
 
 
 def _image(

@@ -64,14 +64,9 @@ def read_layout(text: str, tests: Sequence[Callable[[str], bool]], origin: str) 
     except csv.Error as error:
         raise InputError(f"Cannot read {origin} ({error}). Check its quotes.") from error
 
-    first = next(
-        index for index, row in enumerate(rows) if is_image(row.cell(file)) or is_file(row.cell(file))
-    )
-    above = [row.cells for row in rows[:first] if row.cell(file) and not _is_comment(row, file, is_file)]
-    headers = [row.cells for row in rows[:first] if len(row.cells) > 1 and _names_a_label(row.cells)]
-    header = (headers or [cells for cells in above if len(cells) > 1 or len(rows[first].cells) == 1] or [[]])[
-        -1
-    ]
+    rows = [row for row in rows if _names_a_label(row.cells) or not _is_comment(row, file, is_file)]
+    first = next(i for i, row in enumerate(rows) if is_image(row.cell(file)) or is_file(row.cell(file)))
+    header, start = _find_header(rows, first, file)
     # Bare numbers are also epochs and counts, so they name images only under a fitting header.
     if (
         header
@@ -79,7 +74,7 @@ def read_layout(text: str, tests: Sequence[Callable[[str], bool]], origin: str) 
         and not _FILE_HEADER.search(_word(Row(0, header).cell(file)))
     ):
         return None
-    rows = [row for row in rows[first:] if row.cells != header and not _is_comment(row, file, is_file)]
+    rows = [row for row in rows[start:] if row.cells != header]
     return Layout(rows, header, file, *_label_and_split(rows, header, file, origin))
 
 
@@ -112,6 +107,21 @@ def _find_files(text: str, is_file: Callable[[str], bool]) -> tuple[str, int] | 
             if files and score > best_score:
                 best, best_score = (separator, column), score
     return best
+
+
+def _find_header(rows: list[Row], first: int, file: int) -> tuple[list[str], int]:
+    """The header and where the data starts. That may be above `first`, the first row that names an image."""
+    for index in reversed(range(first)):
+        if len(rows[index].cells) > 1 and _names_a_label(rows[index].cells):
+            return rows[index].cells, index + 1
+    below = [row for row in rows[first:] if not first or row.cells != rows[first - 1].cells]
+    values = {(c, cell) for row in below for c, cell in enumerate(row.cells) if cell and c != file}
+    # A row with a mistyped file name is no header: its label is in use.
+    while first and not values.isdisjoint(enumerate(rows[first - 1].cells)):
+        first -= 1
+    width = min(2, len(below[0].cells))  # Titles have one cell.
+    above = [row.cells for row in rows[:first] if row.cell(file) and len(row.cells) >= width]
+    return (above[-1] if above else []), first
 
 
 def _label_and_split(
