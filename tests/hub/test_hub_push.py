@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 
 import numpy as np
 import pytest
@@ -234,18 +233,6 @@ def test_results_that_are_not_of_these_weights_stay_off_the_card(hub, folder, ca
     card = card_of(hub)
     assert warning in caplog.text and "No accuracy is on record" in card
     assert "model-index" not in card and "## Training" not in card
-
-
-def test_results_without_a_hash_count_while_the_export_is_untouched(hub, folder):
-    run = write_run(folder.parent, lipschitz=load_model(folder).lipschitz_constant())
-    push_model(run, REPO)
-    assert "81.25%" in card_of(hub)
-    model = load_model(folder)
-    model.head.fc.bias.data[0] += 1  # the bound stays
-    export_model(model, folder)
-    os.utime(run / "results.json", (0, 0))
-    push_model(run, REPO)
-    assert "81.25%" not in card_of(hub)
 
 
 def test_another_runs_config_stays_off_the_card(hub, folder, caplog):

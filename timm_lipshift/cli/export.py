@@ -1,5 +1,6 @@
 """Write a model as ONNX with the outputs logits, label and radius, and check it in onnxruntime."""
 
+import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
@@ -15,6 +16,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
+    if sys.stderr.isatty():
+        print("Proving, tracing and checking the model. This can take a minute or two.", file=sys.stderr)
     check = export_onnx(args.model, args.file, args.overwrite)
     print(
         f"Wrote {args.file}: float32 `pixels` [batch, {', '.join(map(str, check.input_size))}] in [0, 1] "

@@ -67,7 +67,7 @@ def _metadata(record: CardRecord, title: str) -> dict[str, Any]:
 
 def _introduction(record: CardRecord) -> Iterator[str]:
     architecture = record.name.partition(".")[0]
-    family = "a norm-preserving successor to" if architecture.startswith("lipshiftv2") else "the network of"
+    family = "a norm-preserving design after" if architecture.startswith("lipshiftv2") else "the network of"
     yield (
         "An image classifier whose predictions come with a proven radius: no smaller l2 change to the image "
         f"can alter them. It is timm-lipshift's `{architecture}`, {family} {_PAPER}. "

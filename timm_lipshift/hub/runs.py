@@ -1,7 +1,6 @@
 """Take what a card may state from the folder of the run that trained a model."""
 
 import logging
-import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,6 @@ from pydantic import ConfigDict
 from ..errors import InputError
 from ..models.shipped import SHIPPED
 from .datasets import DATASETS
-from .export import WEIGHTS_FILE
 from .record import HIDDEN_PATH, Accuracy, CardRecord, Certified, Count, Name, NonNegative, Part, Share, Stage
 
 _log = logging.getLogger(__name__)
@@ -43,7 +41,6 @@ class RunResults(Part):
     data: str
     training_seconds: NonNegative
     runtime: dict[str, Any] = {}
-    lipschitz: float | None = None
     weights_sha256: str | None = None
     fine_tuned_from: dict[str, Any] | None = None
 
@@ -56,7 +53,10 @@ def with_run(record: CardRecord, export: Path) -> CardRecord:
         return record
     try:
         results = RunResults.read(path)
-        _require_about(record, export, results, path)
+        if not results.weights_sha256:
+            raise InputError(f"{path} holds no hash of its weights")
+        if results.weights_sha256 != record.weights_sha256:
+            raise InputError(f"{path} is about other weights")
     except InputError as error:
         _log.warning("%s, so the card gives no accuracy", error)
         return record
@@ -75,20 +75,6 @@ def with_run(record: CardRecord, export: Path) -> CardRecord:
 def public_settings(config: Mapping[str, Any]) -> dict[str, Any]:
     """Give a config under dotted keys, with `HIDDEN_PATH` for whatever could be a local path."""
     return {key: _public(key, value) for key, value in _flat(config) if key != "log_with"}
-
-
-def _require_about(record: CardRecord, export: Path, results: RunResults, path: Path) -> None:
-    if results.weights_sha256:
-        if results.weights_sha256 != record.weights_sha256:
-            raise InputError(f"{path} is about other weights")
-        return
-    # With no hash, the bound stands for the matrices. It ignores biases, so the file must be untouched too.
-    weights = export / WEIGHTS_FILE
-    untouched = (
-        export.name == "model" and weights.is_file() and weights.stat().st_mtime <= path.stat().st_mtime
-    )
-    if not (untouched and math.isclose(results.lipschitz or 0, record.lipschitz, rel_tol=1e-7)):
-        raise InputError(f"{path} holds no hash of its weights, and these may have changed since")
 
 
 def _origin(origin: Mapping[str, Any]) -> str:
