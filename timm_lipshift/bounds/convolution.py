@@ -27,6 +27,11 @@ def convolution_method(channels: int, height: int, width: int) -> Literal["bande
 
 def convolution_norm(kernel: Enclosure, height: int, width: int) -> float:
     """Bound the norm of a zero-padded convolution, with an [out, in, 3, 3] kernel, on a map."""
+    return convolution_bound(kernel, height, width)[0]
+
+
+def convolution_bound(kernel: Enclosure, height: int, width: int) -> tuple[float, str]:
+    """Give `convolution_norm`, and the method that proved it."""
     # On a map one pixel thin, the outer taps meet only padding.
     used = torch.ones(3, 3, dtype=torch.float64)
     if height == 1:
@@ -34,14 +39,20 @@ def convolution_norm(kernel: Enclosure, height: int, width: int) -> float:
     if width == 1:
         used[:, ::2] = 0
     unit, scale = rescaled(kernel.value * used)
-    if not unit.any():
-        norm = 0.0
-    elif convolution_method(kernel.value.shape[1], height, width) == "banded":
-        norm = banded_norm(unit, height, width)
-    else:
-        norm = frequency_norm(unit, height, width)
+    norm, method = 0.0, "zero"
+    if unit.any():
+        unit = _narrowed(unit)
+        method = convolution_method(unit.shape[1], height, width)
+        norm = (banded_norm if method == "banded" else frequency_norm)(unit, height, width)
     # A convolution's norm is at most the sum over its nine taps, so three times its Frobenius norm.
-    return round_up(norm * scale + 3 * kernel.error_norm())
+    return round_up(norm * scale + 3 * kernel.error_norm()), method
+
+
+def _narrowed(kernel: Tensor) -> Tensor:
+    """Give a kernel of the same norm with the fewest inputs: drop unused channels, and take the adjoint."""
+    in_use = kernel.flatten(2).any(2)
+    kernel = kernel[in_use.any(1)][:, in_use.any(0)]
+    return kernel.transpose(0, 1).flip(2, 3).contiguous() if len(kernel) < kernel.shape[1] else kernel
 
 
 def frequency_norm(kernel: Tensor, height: int, width: int) -> float:

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from torch import Tensor, nn
 
-from ..bounds import Enclosure, Rounding
+from ..bounds import Enclosure, Rounding, WorstCase
 from ..errors import CertificationError
 from .audit import register
 from .cache import remembered
@@ -27,6 +27,8 @@ class LayerBound:
     output_size: Size
     rounding: Rounding = field(default=Rounding(), repr=False)
     name: str = ""
+    worst_case: WorstCase | None = field(default=None, repr=False)
+    """What the exact path needs of a layer that rounds."""
 
 
 def provable(cls: type[ModuleT]) -> type[ModuleT]:

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from timm.layers import register_notrace_module
 from torch import Tensor, nn
 
-from ..bounds import Enclosure, Rounding, convolution_method, convolution_norm, matrix_norm
+from ..bounds import Enclosure, Rounding, WorstCase, convolution_bound, matrix_norm
 from . import fused, winograd
 from .base import LayerBound, LipschitzLayer, Size, provable, weights
 
@@ -70,13 +70,21 @@ class PatchConv(LipschitzLayer):
         return weights(self.weight, len(self.weight), size[0], patch, patch)[:, :, : size[1], : size[2]]
 
     def rounding(self, size: Size) -> Rounding:
+        return Rounding.of_linear(*self._affine(size))
+
+    def worst_case(self, size: Size) -> WorstCase:
+        return WorstCase.of_linear(*self._affine(size))
+
+    def _affine(self, size: Size) -> tuple[Tensor, Tensor | None, int]:
         channels, height, width = self.output_size(size)
         bias = None if self.bias is None else weights(self.bias, channels).value
-        return Rounding.of_linear(self.kernel(size).value.flatten(1), bias, height * width)
+        return self.kernel(size).value.flatten(1), bias, height * width
 
     def prove(self, size: Size) -> LayerBound:
         norm = matrix_norm(self.kernel(size).reshape(len(self.weight), -1))
-        return LayerBound(norm, "cholesky", self.output_size(size), self.rounding(size))
+        return LayerBound(
+            norm, "cholesky", self.output_size(size), self.rounding(size), worst_case=self.worst_case(size)
+        )
 
     def extra_repr(self) -> str:
         outputs, inputs, patch, _ = self.weight.shape
@@ -115,16 +123,28 @@ class LiResConv(LipschitzLayer):
         return identity + scale * weights(self.weight, channels, channels, 3, 3)
 
     def rounding(self, size: Size) -> Rounding:
+        scale = Rounding.of(math.prod(size), self._largest_scale(size))
+        return Rounding.of_linear(*self._affine(size)).then(scale).plus_input()
+
+    def worst_case(self, size: Size) -> WorstCase:
+        return (
+            WorstCase.of_linear(*self._affine(size))
+            .then(WorstCase(1, self._largest_scale(size)))
+            .plus_input()
+        )
+
+    def _affine(self, size: Size) -> tuple[Tensor, Tensor, int]:
         channels, height, width = size
         matrix = weights(self.weight, channels, channels, 3, 3).value.flatten(1)
         # Each pixel enters nine patches, which triples the norm.
-        convolution = Rounding.of_linear(3 * matrix, weights(self.bias, channels).value, height * width)
-        scale = float(weights(self.scale, channels).magnitude.max())
-        return convolution.then(Rounding.of(math.prod(size), scale)).plus_input()
+        return 3 * matrix, weights(self.bias, channels).value, height * width
+
+    def _largest_scale(self, size: Size) -> float:
+        return float(weights(self.scale, size[0]).magnitude.max())
 
     def prove(self, size: Size) -> LayerBound:
-        norm = convolution_norm(self.kernel(size[0]), size[1], size[2])
-        return LayerBound(norm, convolution_method(*size), size, self.rounding(size))
+        norm, method = convolution_bound(self.kernel(size[0]), size[1], size[2])
+        return LayerBound(norm, method, size, self.rounding(size), worst_case=self.worst_case(size))
 
     def extra_repr(self) -> str:
         return str(len(self.weight))

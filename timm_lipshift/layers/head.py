@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from timm.layers import register_notrace_module
 from torch import Tensor, nn
 
-from ..bounds import Enclosure, Rounding, matrix_norm, product_up, round_up, row_distances
+from ..bounds import Enclosure, Rounding, WorstCase, matrix_norm, product_up, round_up, row_distances
 from ..bounds.rounding import biased_terms
 from ..errors import CertificationError
 from .base import LayerBound, LipschitzLayer, Size, provable, require_parts, weights
@@ -26,7 +26,11 @@ class AvgPool(LipschitzLayer):
     def prove(self, size: Size) -> LayerBound:
         channels, positions = size[0], size[1] * size[2]
         gain = round_up(1 / math.sqrt(positions))
-        return LayerBound(gain, "mean", (channels,), Rounding.of(channels, gain, terms=positions))
+        rounding = Rounding.of(channels, gain, terms=positions)
+        return LayerBound(gain, "mean", (channels,), rounding, worst_case=self.worst_case(size))
+
+    def worst_case(self, size: Size) -> WorstCase:
+        return WorstCase(size[1] * size[2] + 2)
 
 
 @provable
@@ -70,7 +74,13 @@ class NormalizedLinear(LipschitzLayer):
     def prove(self, size: Size) -> LayerBound:
         outputs = len(self.weight)
         rounding = self.rounding(size).then(Rounding(gain=math.sqrt(outputs)))
-        return LayerBound(matrix_norm(self.matrix(size)), "cholesky", (outputs,), rounding)
+        norm = matrix_norm(self.matrix(size))
+        return LayerBound(norm, "cholesky", (outputs,), rounding, worst_case=self.worst_case(size))
+
+    def worst_case(self, size: Size) -> WorstCase:
+        """The rows are scaled anew in each pass, and their lengths round too."""
+        product = WorstCase.of_linear(self.matrix(size).value, weights(self.bias, len(self.weight)).value, 1)
+        return WorstCase(size[0] + 8).then(product)
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}"
@@ -138,7 +148,19 @@ class NormalizedHead(LipschitzLayer):
         outputs = len(matrix.value)
         if isinstance(self.fc, NormalizedLinear):
             rounding = rounding.then(Rounding(gain=math.sqrt(outputs)))
-        return LayerBound(norm, "cholesky", (outputs, *pool.output_size[1:]), rounding)
+        worst_case = WorstCase()
+        for part, part_size in ((self.norm, size), (self.pool, size), (self.fc, pool.output_size)):
+            if isinstance(part, CenterNorm | AvgPool | NormalizedLinear):
+                worst_case = worst_case.then(part.worst_case(part_size))
+        return LayerBound(norm, "cholesky", (outputs, *pool.output_size[1:]), rounding, worst_case=worst_case)
+
+    def is_fresh(self) -> bool:
+        """Say whether the classifier still looks as it starts: orthogonal, with no bias."""
+        if not isinstance(self.fc, NormalizedLinear) or self.fc.bias.any():
+            return False
+        rows = self.fc.weight.detach().cpu().double()
+        gram = rows @ rows.T if len(rows) <= rows.shape[1] else rows.T @ rows
+        return torch.allclose(gram, torch.eye(len(gram), dtype=gram.dtype, device="cpu"), atol=1e-5)
 
     def prove_margins(self, size: Size) -> MarginBounds:
         matrix, pool, rounding = self._fuse(size)

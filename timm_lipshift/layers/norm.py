@@ -6,7 +6,7 @@ import torch
 from timm.layers import register_notrace_module
 from torch import Tensor, nn
 
-from ..bounds import Enclosure, Rounding, matrix_norm, round_up
+from ..bounds import Enclosure, Rounding, WorstCase, matrix_norm, round_up
 from ..bounds.arithmetic import frobenius_up
 from ..errors import CertificationError
 from . import fused
@@ -28,7 +28,9 @@ class PixelNorm(LipschitzLayer):
         if not (isinstance(self.std, int | float) and 1e-30 < self.std < 1e30):
             raise CertificationError(f"its std must be one positive, finite number, and is {self.std}")
         entries, gain = math.prod(size), round_up(1 / self.std)
-        return LayerBound(gain, "scale", size, Rounding.of(entries, gain, gain * math.sqrt(entries) / 2))
+        offset = gain * math.sqrt(entries) / 2
+        worst_case = WorstCase(4, gain, offset)
+        return LayerBound(gain, "scale", size, Rounding.of(entries, gain, offset), worst_case=worst_case)
 
     def extra_repr(self) -> str:
         return f"std={self.std}"
@@ -66,15 +68,23 @@ class CenterNorm(LipschitzLayer):
         return matrix.centred(0) * self._gain(len(matrix.value)).reshape(-1, 1)
 
     def rounding(self, size: Size) -> Rounding:
-        channels, height, width = size
-        gain = float(self._gain(channels).magnitude.max()) * channels / (channels - 1)
-        offset = frobenius_up(weights(self.bias, channels).value) * math.sqrt(height * width)
         entries = math.prod(size)
-        return Rounding.of(entries, terms=channels).then(Rounding.of(entries, gain, offset))
+        return Rounding.of(entries, terms=size[0]).then(Rounding.of(entries, *self._gain_and_offset(size)))
+
+    def worst_case(self, size: Size) -> WorstCase:
+        # On absolute values the mean is added, which can double the norm.
+        return WorstCase(size[0] + 3, 2.0).then(WorstCase(4, *self._gain_and_offset(size)))
 
     def prove(self, size: Size) -> LayerBound:
         matrix = self.after(Enclosure.exact(torch.eye(size[0])))
-        return LayerBound(matrix_norm(matrix), "cholesky", size, self.rounding(size))
+        return LayerBound(
+            matrix_norm(matrix), "cholesky", size, self.rounding(size), worst_case=self.worst_case(size)
+        )
+
+    def _gain_and_offset(self, size: Size) -> tuple[float, float]:
+        channels, height, width = size
+        gain = float(self._gain(channels).magnitude.max()) * channels / (channels - 1)
+        return gain, frobenius_up(weights(self.bias, channels).value) * math.sqrt(height * width)
 
     def _gain(self, channels: int) -> Enclosure:
         if channels < 2:
@@ -108,6 +118,8 @@ class BatchCenter(LipschitzLayer):
         mean = self.running_mean
         if self.training:
             mean = x.mean((0, 2, 3))
+            if not torch.jit.is_scripting():
+                mean = fused.whole_batch_mean(mean)
             self.running_mean.lerp_(mean.detach().to(self.running_mean.dtype), self.momentum)
             if fused.applies(x):
                 return fused.center_batch(x, mean.detach(), self.bias)
@@ -117,7 +129,8 @@ class BatchCenter(LipschitzLayer):
         channels, height, width = size
         shift = weights(self.bias, channels).value - weights(self.running_mean, channels).value
         offset = frobenius_up(shift) * math.sqrt(height * width)
-        return LayerBound(1.0, "translation", size, Rounding.of(math.prod(size), offset=offset))
+        rounding = Rounding.of(math.prod(size), offset=offset)
+        return LayerBound(1.0, "translation", size, rounding, worst_case=WorstCase(2, 1.0, offset))
 
     def extra_repr(self) -> str:
         return str(len(self.bias))

@@ -1,6 +1,7 @@
 """What both families share: timm's model interface, and the certificate."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from numbers import Integral, Real
 from typing import Any
@@ -71,19 +72,28 @@ class CertifiedModel(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return self.forward_head(self.forward_features(x))
 
-    def certify(self, x: Tensor, eps: float = DEFAULT_EPS) -> Certificate:
+    def certify(self, x: Tensor, eps: float = DEFAULT_EPS, exact: bool = False) -> Certificate:
         """Predict each image's class, and prove an l2 radius within which the prediction cannot change.
 
         `x` is NCHW or CHW, of any size: floats in [0, 1], or uint8. Radii are in [0, 1] pixels, and are
         about the model in eval mode. Raises `CertificationError` where a certificate could be false.
+
+        With `exact`, the logits are computed in float64 on the CPU, and the allowance for their rounding is
+        proven. Without, they are the model's float32 ones, and the allowance is tested.
         """
         radius_wanted = _as_eps(eps)
         steps = self.trunk_steps()
-        like = self._reference_weight()
+        like = torch.empty(0, dtype=torch.float64, device="cpu") if exact else self._reference_weight()
         pixels = as_pixels(x, self.in_chans, like)
         size = as_size(pixels.shape[1:])
         with strict_inference(self, like.device):
-            label, radius = Certifier(steps, self.head, size)(pixels)
+            label, radius = Certifier(steps, self.head, size, exact)(pixels)
+        if self.head.is_fresh():
+            warnings.warn(
+                "This model's head is untrained: its certificates are true, and its labels mean nothing. "
+                "Train it, or load it with pretrained=True and its own num_classes",
+                stacklevel=2,
+            )
         device = "cpu" if x.device.type == "mps" else x.device  # it has no float64
         return Certificate(label.to(device), radius.to(device), (radius > radius_wanted).to(device))
 

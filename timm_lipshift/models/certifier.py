@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Sequence
+from copy import deepcopy
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..bounds import Rounding, certified_radius, product_up
-from ..bounds.rounding import SAFE_MAGNITUDE
+from ..bounds import Rounding, WorstCase, certified_radius, product_up
+from ..bounds.arithmetic import gamma
 from ..errors import CertificationError
-from ..layers import NormalizedHead
+from ..layers import LayerBound, NormalizedHead
 from ..layers.base import Size
 from ..layers.cache import remembered
 from ..layers.container import Step, prove_steps, total_bound
@@ -18,12 +19,16 @@ _PIXELS_PER_CHUNK = 128 * 32 * 32
 
 
 class Certifier:
-    """The proof of a trunk and head at one input size. It lapses when a weight changes: do not keep it."""
+    """The proof of a trunk and head at one input size. It lapses when a weight changes: do not keep it.
 
-    def __init__(self, steps: Sequence[Step], head: NormalizedHead, size: Size) -> None:
-        self.layers = [layer for _, layer in steps]
-        self.head = head
-        self.bounds = prove_steps([*steps, ("head", head)], size)[:-1]
+    If `exact`, it runs float64 copies of the layers on the CPU, and its rounding allowance is proven too.
+    """
+
+    def __init__(self, steps: Sequence[Step], head: NormalizedHead, size: Size, exact: bool = False) -> None:
+        parts = [*steps, ("head", head)]
+        bounds = prove_steps(parts, size)
+        self.bounds, self.exact = bounds[:-1], exact
+        self.pixel_error = gamma(2) * math.sqrt(math.prod(size)) if exact else 0.0  # of uint8 over 255
         features = self.bounds[-1].output_size if self.bounds else size
         self.margins = remembered(head, "head", ("margins", features), lambda key: head.prove_margins(key[1]))
         self.trunk_lipschitz = total_bound(self.bounds)
@@ -33,47 +38,78 @@ class Certifier:
             raise CertificationError(
                 "Cannot certify: the weights are so large that the bound overflows float64"
             )
+        *self.layers, self.head = (_in_float64(name, layer) if exact else layer for name, layer in parts)
+        self.roundings: list[Rounding | WorstCase] = (
+            [_worst_case(bound) for bound in bounds]
+            if exact
+            else [*(bound.rounding for bound in self.bounds), self.margins.rounding]
+        )
 
     def __call__(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
         """Give labels and radii, on the CPU, by running the very layers that were proven."""
-        chunks = pixels.split(max(1, _PIXELS_PER_CHUNK // (pixels.shape[2] * pixels.shape[3])))
-        logits, norms = (torch.cat(parts) for parts in zip(*map(self._run, chunks), strict=True))
-        label, columns = logits.argmax(1), iter(norms.T)
+        count = _PIXELS_PER_CHUNK // (pixels.shape[2] * pixels.shape[3] * (2 if self.exact else 1))
+        results = map(self._run_at_any_scale, pixels.split(max(1, count)))
+        return self.radii(*(torch.cat(parts) for parts in zip(*results, strict=True)))
+
+    def run(self, pixels: Tensor, wide: bool = False) -> tuple[Tensor, Tensor]:
+        """Give the logits, and each image's norm on entering each layer that rounds, and the head.
+
+        Only `wide` norms, which are summed in float64, are right outside 1e-12 to 1e18.
+        """
+        x, columns = pixels, []
+        for layer, rounding in zip(self.layers, self.roundings[:-1], strict=True):
+            if rounding.floor or rounding.slope:
+                columns.append(_norms(x, wide))
+            x = layer(x)
+        return self.head(x).cpu(), torch.stack([*columns, _norms(x, wide)], 1).cpu().double()
+
+    def radii(self, logits: Tensor, norms: Tensor) -> tuple[Tensor, Tensor]:
+        """Give labels and radii from what `run` gave."""
+        label, columns = logits.argmax(1), iter(norms.unbind(1))
 
         # The features' rounding error: for the image, and what a perturbation adds per unit of its norm.
-        error, growth, reach = norms.new_zeros(len(pixels)), 0.0, 1.0
+        error, growth, reach = torch.full_like(norms[:, 0], self.pixel_error), 0.0, 1.0
         room = torch.full_like(error, math.inf)
-        for bound in self.bounds:
-            error, growth = error * bound.lipschitz + bound.rounding.floor, growth * bound.lipschitz
-            if slope := bound.rounding.slope:
+        for bound, rounding in zip(self.bounds, self.roundings[:-1], strict=True):
+            # A copy's own error so far, and the image's, both add to the norm that the copy rounds at.
+            gain = bound.lipschitz + 2 * rounding.slope
+            error, growth = error * gain + rounding.floor, growth * gain
+            if rounding.floor or rounding.slope:
                 norm = next(columns)
-                error, growth = error + slope * norm, growth + slope * reach
-                room = room.minimum(_room_before_overflow(bound.rounding, norm, reach))
+                error, growth = error + rounding.slope * norm, growth + rounding.slope * reach
+                room = room.minimum(_room_before_overflow(rounding, norm, reach))
             reach = product_up([reach, bound.lipschitz])
 
-        head, rounding, norm = self.margins.lipschitz[label], self.margins.rounding, next(columns)
+        rounding, norm = self.roundings[-1], next(columns)
+        head = self.margins.lipschitz[label] + 4 * rounding.slope
         margin_error = head * error[:, None] + 2 * (rounding.slope * norm[:, None] + rounding.floor)
         rates = self.margin_lipschitz[label] + head * growth + 2 * rounding.slope * reach
         # Twice the error: once for the image, once for its perturbed copy.
         radius = certified_radius(logits, label, rates, 2 * margin_error)
         return label, radius.minimum(room).minimum(_room_before_overflow(rounding, norm, reach))
 
-    def _run(self, pixels: Tensor, wide: bool = False) -> tuple[Tensor, Tensor]:
-        """Give the logits, and each image's norm on entering each layer that rounds, and the head."""
-        x, columns = pixels, []
-        for layer, bound in zip(self.layers, self.bounds, strict=True):
-            if bound.rounding.slope:
-                columns.append(_norms(x, wide))
-            x = layer(x)
-        norms = torch.stack([*columns, _norms(x, wide)], 1).cpu().double()
-        if wide or ((norms > 1e-12) & (norms < 1e18)).all():
-            return self.head(x).cpu(), norms
-        return self._run(pixels, wide=True)  # float32 squares may have vanished or overflowed
+    def _run_at_any_scale(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        logits, norms = self.run(pixels)
+        if self.exact or ((norms > 1e-12) & (norms < 1e18)).all():
+            return logits, norms
+        return self.run(pixels, wide=True)  # float32 squares may have vanished or overflowed
 
 
-def _room_before_overflow(rounding: Rounding, norms: Tensor, reach: float) -> Tensor:
-    """Limit the radius to where a perturbed copy stays within float32's range in this layer."""
-    return ((SAFE_MAGNITUDE / max(rounding.peak, 1) - norms.clamp_min(1)) / reach).nan_to_num(0).clamp_min(0)
+def _in_float64(name: str, layer: nn.Module) -> nn.Module:
+    return remembered(layer, name, "float64", lambda _: deepcopy(layer).cpu().double().eval())
+
+
+def _worst_case(bound: LayerBound) -> WorstCase:
+    if bound.worst_case is None and (bound.rounding.slope or bound.rounding.floor):
+        raise CertificationError(
+            f"Cannot certify '{bound.name}' on the exact path: it rounds, and its bound gives no `worst_case`"
+        )
+    return bound.worst_case or WorstCase()
+
+
+def _room_before_overflow(rounding: Rounding | WorstCase, norms: Tensor, reach: float) -> Tensor:
+    """Limit the radius to where a perturbed copy stays within the range of its numbers in this layer."""
+    return (rounding.room(norms) / reach).nan_to_num(0).clamp_min(0)
 
 
 def _norms(x: Tensor, wide: bool) -> Tensor:
