@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from timm_lipshift.data import Batches, GeneratedSet, ImageSet
+from timm_lipshift.data.augmentation import jitter_colours
 from timm_lipshift.errors import InputError
 
 # Every image is its own class: 0..9 are real and 10..49 generated.
@@ -126,3 +127,26 @@ def test_no_value_is_read_back_from_the_device(generated):
 def test_bad_arguments(generated, options, message):
     with pytest.raises(InputError, match=message):
         Batches(**{"real": REAL, "batch_size": 8, "seed": 0, "generated": generated, **options})
+
+
+def test_colour_jitter_is_brightness_contrast_and_saturation():
+    x = 0.3 + 0.3 * torch.rand(3, 3, 5, 5)
+    brighter, flatter, grey = jitter_colours(x, torch.tensor([[1.2, 1, 1], [1, 0.5, 1], [1, 1, 0]]))
+    torch.testing.assert_close(brighter, 1.2 * x[0])
+    torch.testing.assert_close(flatter, (x[1] + x[1].mean()) / 2)
+    torch.testing.assert_close(grey, x[2].mean(0).expand(3, -1, -1))
+
+
+def test_erasing_fills_one_square_and_ranks_agree():
+    real = ImageSet(torch.randint(256, (8, 3, 9, 9), dtype=torch.uint8), torch.arange(8) % 2, ("a", "b"))
+    plain, erased = (Batches(real, batch_size=8, seed=0, erase=side).batch(0)[0] for side in (0, 3))
+    changed = (plain != erased).any(1)
+    assert torch.equal(changed.sum((1, 2)), changed.any(1).sum(1) * changed.any(2).sum(1))
+    assert changed.sum((1, 2)).max() == 9 and changed.any((1, 2)).all()
+    settings = {"batch_size": 8, "seed": 0, "erase": 3, "jitter": 0.5}
+    whole, half = (
+        Batches(real, **settings).batch(1)[0],
+        Batches(real, **settings, rank=1, world_size=2).batch(1)[0],
+    )
+    torch.testing.assert_close(whole[1::2], half)
+    assert whole.min() >= 0 and whole.max() <= 1

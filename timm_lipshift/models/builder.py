@@ -1,19 +1,23 @@
 """Build either family through timm."""
 
 import inspect
+import os
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
-from timm.models import build_model_with_cfg, resolve_pretrained_cfg
+from timm.models import build_model_with_cfg, create_model, generate_default_cfgs, resolve_pretrained_cfg
 from timm.models._input import update_model_args
 
 from ..errors import InputError
 from .base import CertifiedModel
+from .shipped import SHIPPED
 
 Model = TypeVar("Model", bound=CertifiedModel)
 
 MODEL_FORMAT = 1
 """The version of exported models, which their `model_args` carry as `format_version`."""
+_DEFAULT_TAG = "cifar10"
+_WEIGHT_SOURCES = ("state_dict", "file", "hf_hub_id", "url")
 
 
 def default_cfg(first_conv: str, pool_size: tuple[int, int]) -> dict[str, Any]:
@@ -33,15 +37,45 @@ def default_cfg(first_conv: str, pool_size: tuple[int, int]) -> dict[str, Any]:
     }
 
 
-def build(cls: type[Model], variant: str, pretrained: bool, **kwargs: Any) -> Model:
+def variant_cfgs(variants: Sequence[str], first_conv: str, pool_size: tuple[int, int]) -> Any:
+    """Give each variant its shipped tags, the default first, and the tag `untrained`."""
+    base = default_cfg(first_conv, pool_size)
+    shipped = {
+        name: base | entry.pretrained_cfg()
+        for name, entry in SHIPPED.items()
+        if name.partition(".")[0] in variants
+    }
+    return generate_default_cfgs(shipped | {f"{variant}.untrained": base for variant in variants})
+
+
+def build(
+    cls: type[Model], variant: str, pretrained: bool, shape: dict[str, Any] | None = None, /, **kwargs: Any
+) -> Model:
+    """Build a variant of this `shape`. A shipped tag's arguments, and then the caller's, override it."""
     version = kwargs.pop("format_version", MODEL_FORMAT)
     if version != MODEL_FORMAT:
         raise InputError(f"This model was exported in format {version!r}; upgrade timm-lipshift to load it")
-    cfg = resolve_pretrained_cfg(variant, kwargs.get("pretrained_cfg"), kwargs.get("pretrained_cfg_overlay"))
-    if pretrained and not (cfg.has_weights or cfg.state_dict):
-        raise InputError(
-            f"No pretrained weights exist for {variant}. Train some with `lipshift train --config {variant}`"
-        )
+    tag, overlay = kwargs.get("pretrained_cfg"), kwargs.get("pretrained_cfg_overlay") or {}
+    by_name = tag is None or isinstance(tag, str)
+    if pretrained and by_name and not any(overlay.get(key) for key in _WEIGHT_SOURCES):
+        name = f"{variant}.{tag or _DEFAULT_TAG}"
+        if namespace := os.environ.get("LIPSHIFT_HUB_NAMESPACE"):
+            own = {
+                key: value
+                for key, value in kwargs.items()
+                if key not in ("pretrained_cfg", "pretrained_filter_fn")
+            }
+            return cast(Model, create_model(f"hf-hub:{namespace}/{name}", pretrained=True, **own))
+        if name not in SHIPPED:
+            raise InputError(
+                f"No pretrained weights exist for {name if tag else variant}. These have some: "
+                f"{', '.join(SHIPPED)}. Train your own with `lipshift train --config {variant}`"
+            )
+    if by_name and not tag and not pretrained:  # random weights have no class names
+        kwargs["pretrained_cfg"] = "untrained"
+    cfg = resolve_pretrained_cfg(variant, kwargs.get("pretrained_cfg"), overlay)
+    shipped = SHIPPED.get(f"{variant}.{cfg.tag}") if by_name else None
+    kwargs = {**(shape or {}), **(shipped.arguments if shipped else {}), **kwargs}
     kwargs.setdefault("img_size", tuple(cfg.input_size[1:]))
     levels = tuple(range(len(kwargs["depths"])))
     feature_cfg = {"out_indices": levels, "flatten_sequential": True}

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 from timm.layers import DropPath
-from timm.models import generate_default_cfgs, register_model
+from timm.models import register_model
 from torch import Tensor, nn
 
-from ..bounds import Enclosure, Rounding, convolution_method, convolution_norm, matrix_norm, round_up
+from ..bounds import Enclosure, Rounding, WorstCase, convolution_bound, matrix_norm, round_up
 from ..errors import InputError
 from ..layers import (
     CenterNorm,
@@ -26,21 +26,31 @@ from ..layers import (
     PatchConv,
     PixelNorm,
     Shift,
+    fused,
     provable,
 )
 from ..layers.audit import IDENTITIES_AT_INFERENCE
 from ..layers.base import Size, require_parts, weights
 from .base import CertifiedModel
-from .builder import build, default_cfg, require_counts, require_rates
+from .builder import build, require_counts, require_rates, variant_cfgs
+from .core import expand_core
 
 
 @provable
 class Block(LipschitzLayer):
     """Shift, then add `scale * MaxMin(LiResConv(CenterNorm(x)))`."""
 
-    def __init__(self, width: int, scale: float, conv_scale: float, drop_path: float, **factory: Any) -> None:
+    def __init__(
+        self,
+        width: int,
+        scale: float,
+        conv_scale: float,
+        drop_path: float,
+        shift_divisions: int = 12,
+        **factory: Any,
+    ) -> None:
         super().__init__()
-        self.shift = Shift(12)
+        self.shift = Shift(shift_divisions)
         self.norm = CenterNorm(width, **factory)
         self.conv = LiResConv(width, conv_scale, **factory)
         self.act = MaxMin()
@@ -49,8 +59,16 @@ class Block(LipschitzLayer):
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.shift(x)
+        if not self.training and fused.applies(x) and self._rests():
+            return x
         branch = self.drop_path(self.act(self.conv(self.norm(x))))
         return torch.addcmul(x, self.scale[:, None, None], branch)
+
+    @torch.jit.unused
+    def _rests(self) -> bool:
+        """A branch at scale zero adds nothing. Skip it, unless it is to learn or a GPU would have to wait."""
+        learns = torch.is_grad_enabled() and any(weight.requires_grad for weight in self.parameters())
+        return self.scale.is_cpu and not self.scale.any() and not learns
 
     def pair_scale(self) -> Tensor:
         """MaxMin may send a channel to either place in its pair, so it may meet the larger scale."""
@@ -70,11 +88,16 @@ class Block(LipschitzLayer):
             self.shift.prove(size)
         self.act.prove(size)
         largest_scale = float(weights(self.scale, channels).magnitude.max())
-        scale = Enclosure.exact(self.pair_scale()).reshape(-1, 1, 1, 1)
-        branch = convolution_norm(self.norm.before(scale * self.conv.kernel(channels)), height, width)
+        branch, method = 0.0, "at rest"
+        if largest_scale:
+            scale = Enclosure.exact(self.pair_scale()).reshape(-1, 1, 1, 1)
+            kernel = self.norm.before(scale * self.conv.kernel(channels))
+            branch, method = convolution_bound(kernel, height, width)
         rounding = self.norm.rounding(size).then(self.conv.rounding(size))
         rounding = rounding.then(Rounding.of(math.prod(size), largest_scale)).plus_input()
-        return LayerBound(round_up(1 + branch), convolution_method(*size), size, rounding)
+        worst_case = self.norm.worst_case(size).then(self.conv.worst_case(size))
+        worst_case = worst_case.then(WorstCase(1, largest_scale)).plus_input()
+        return LayerBound(round_up(1 + branch), method, size, rounding, worst_case=worst_case)
 
 
 @provable
@@ -96,7 +119,9 @@ class PatchEmbed(LipschitzLayer):
         require_parts(self, conv=PatchConv, norm=CenterNorm)
         output = self.conv.output_size(size)
         norm = matrix_norm(self.norm.after(self.conv.kernel(size).reshape(output[0], -1)))
-        return LayerBound(norm, "cholesky", output, self.conv.rounding(size).then(self.norm.rounding(output)))
+        rounding = self.conv.rounding(size).then(self.norm.rounding(output))
+        worst_case = self.conv.worst_case(size).then(self.norm.worst_case(output))
+        return LayerBound(norm, "cholesky", output, rounding, worst_case=worst_case)
 
 
 @provable
@@ -118,7 +143,9 @@ class PatchMerge(LipschitzLayer):
         require_parts(self, norm=CenterNorm, conv=PatchConv)
         output = self.conv.output_size(size)
         norm = matrix_norm(self.norm.before(self.conv.kernel(size)).reshape(output[0], -1))
-        return LayerBound(norm, "cholesky", output, self.norm.rounding(size).then(self.conv.rounding(size)))
+        rounding = self.norm.rounding(size).then(self.conv.rounding(size))
+        worst_case = self.norm.worst_case(size).then(self.conv.worst_case(size))
+        return LayerBound(norm, "cholesky", output, rounding, worst_case=worst_case)
 
 
 @provable
@@ -132,9 +159,10 @@ class LipShiFT(CertifiedModel):
         drop_path_rate: DropPath of the last block. It rises linearly from zero.
         branch_scale: Where each block's scale starts (the paper's s2).
         conv_scale: Where each LiResConv's scale starts (the paper's s1).
+        shift_divisions: One in so many channels moves in each direction.
     """
 
-    shape_arguments = ("embed_dim", "depths")
+    shape_arguments = ("embed_dim", "depths", "shift_divisions")
 
     def __init__(
         self,
@@ -150,6 +178,7 @@ class LipShiFT(CertifiedModel):
         conv_scale: float = 0.2,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
+        shift_divisions: int = 12,
     ) -> None:
         require_counts("depths", depths, 0)
         require_counts("in_chans and embed_dim", (in_chans, embed_dim), 1)
@@ -168,7 +197,10 @@ class LipShiFT(CertifiedModel):
         stages = [
             LipschitzSequential(
                 PatchMerge(width // 2, **factory) if index else nn.Identity(),
-                *(Block(width, branch_scale, conv_scale, next(drop_paths), **factory) for _ in range(depth)),
+                *(
+                    Block(width, branch_scale, conv_scale, next(drop_paths), shift_divisions, **factory)
+                    for _ in range(depth)
+                ),
             )
             for index, (width, depth) in enumerate(zip(widths, depths, strict=True))
         ]
@@ -187,14 +219,18 @@ class LipShiFT(CertifiedModel):
 def _create(
     variant: str, pretrained: bool, embed_dim: int, depths: Sequence[int], /, **kwargs: Any
 ) -> LipShiFT:
-    return build(LipShiFT, variant, pretrained, **{"embed_dim": embed_dim, "depths": depths, **kwargs})
+    return build(
+        LipShiFT,
+        variant,
+        pretrained,
+        {"embed_dim": embed_dim, "depths": depths},
+        pretrained_filter_fn=expand_core,
+        **kwargs,
+    )
 
 
-default_cfgs = generate_default_cfgs(
-    {
-        f"lipshift_{size}.untrained": default_cfg("stem.embed.conv", pool_size=(2, 2))
-        for size in ("t_light", "49m", "t", "s", "b")
-    }
+default_cfgs = variant_cfgs(
+    [f"lipshift_{size}" for size in ("t_light", "49m", "t", "s", "b")], "stem.embed.conv", pool_size=(2, 2)
 )
 
 

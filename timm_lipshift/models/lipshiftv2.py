@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from timm.models import generate_default_cfgs, register_model
+from timm.models import register_model
 from torch import nn
 
 from ..errors import InputError
@@ -24,7 +24,7 @@ from ..layers import (
     provable,
 )
 from .base import CertifiedModel
-from .builder import build, default_cfg, require_counts, require_rates
+from .builder import build, require_counts, require_rates, variant_cfgs
 
 _ACTIVATIONS = {"abs": PartialAbs, "maxmin": MaxMin}
 
@@ -120,14 +120,11 @@ class LipShiFTv2(CertifiedModel):
 def _create(
     variant: str, pretrained: bool, widths: Sequence[int], depths: Sequence[int], /, **kwargs: Any
 ) -> LipShiFTv2:
-    return build(LipShiFTv2, variant, pretrained, **{"widths": widths, "depths": depths, **kwargs})
+    return build(LipShiFTv2, variant, pretrained, {"widths": widths, "depths": depths}, **kwargs)
 
 
-default_cfgs = generate_default_cfgs(
-    {
-        f"lipshiftv2_{size}.untrained": default_cfg("stages.0.0.conv", pool_size=(1, 1))
-        for size in ("pico", "nano", "small", "base")
-    }
+default_cfgs = variant_cfgs(
+    [f"lipshiftv2_{size}" for size in ("pico", "nano", "small", "base")], "stages.0.0.conv", pool_size=(1, 1)
 )
 
 

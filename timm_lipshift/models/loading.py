@@ -20,7 +20,7 @@ def open_model(source: str | Path, **arguments: Any) -> CertifiedModel:
     except InputError:
         raise
     except Exception as error:  # timm, the Hub client and safetensors each raise their own kinds
-        raise InputError(f"Cannot load the model {source}: {error}") from error
+        raise InputError(f"Cannot load the model {source}: {' '.join(str(error).split())}") from error
     if not isinstance(model, CertifiedModel):
         raise InputError(f"{source} is a {type(model).__name__}, which has no proven bound")
     return model.eval()

@@ -68,6 +68,8 @@ class DataConfig(Section):
     validation_fraction: Rate = 0.02
     crop_padding: Whole = 4
     flip: bool = False
+    jitter: Rate = 0.0
+    erase: Whole = 0
     generated: Text | None = None
     generated_count: Count | None = None
     generated_ratio: NonNegative = 3.0

@@ -55,6 +55,8 @@ class Trainer:
             seed=config.seed,
             crop_padding=config.data.crop_padding,
             flip=config.data.flip,
+            jitter=config.data.jitter,
+            erase=config.data.erase,
             generated=generated,
             generated_ratio=config.data.generated_ratio,
             device=accelerator.device,

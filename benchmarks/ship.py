@@ -1,0 +1,23 @@
+"""Store a run's weights in the package, in float16, under a shipped name. Then measure them with cards.py."""
+
+import argparse
+
+from safetensors.torch import save_file
+
+from timm_lipshift.models import class_names, open_model
+from timm_lipshift.models.shipped import SHIPPED
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("run")
+    parser.add_argument("name", choices=SHIPPED)
+    args = parser.parse_args()
+    model, shipped = open_model(args.run), SHIPPED[args.name]
+    if list(class_names(model)) != shipped.pretrained_cfg()["label_names"]:
+        parser.error(f"the classes of {args.run} are not those of {args.name}")
+    save_file({name: tensor.half() for name, tensor in model.state_dict().items()}, shipped.path)
+
+
+if __name__ == "__main__":
+    main()

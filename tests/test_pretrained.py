@@ -1,0 +1,123 @@
+"""The shipped weights, and the core that `lipshift_t` is stored as."""
+
+import warnings
+
+import pytest
+import timm
+import torch
+from reference import dense, norm, perturbed, small_model
+
+from timm_lipshift import InputError
+from timm_lipshift.bounds import Enclosure, convolution_bound
+from timm_lipshift.models import class_names, open_model
+from timm_lipshift.models.core import expand_core
+from timm_lipshift.models.shipped import SHIPPED
+
+
+@pytest.fixture
+def core_and_full():
+    common = {"img_size": 8, "num_classes": 4, "drop_rate": 0, "drop_path_rate": 0}
+    core = perturbed(
+        timm.create_model("lipshift_t", embed_dim=8, depths=(1, 2), shift_divisions=99, **common), 0.05
+    )
+    full = timm.create_model("lipshift_t", embed_dim=24, depths=(3, 4), **common)
+    full.load_state_dict(expand_core(core.state_dict(), full))
+    return core.eval(), full.eval()
+
+
+def test_an_expanded_core_computes_the_same_under_the_same_bound(core_and_full):
+    (core, full), x = core_and_full, torch.rand(6, 3, 8, 8)
+    narrow, wide = (model(x) - model.head.fc.bias for model in (core, full))
+    shrinking = (wide * narrow).sum(0) / narrow.square().sum(0)
+    torch.testing.assert_close(wide, narrow * shrinking, rtol=0, atol=1e-5)
+    assert ((shrinking > 0.8) & (shrinking < 1.00001)).all()
+    bounds = [
+        [bound.lipschitz for bound in model.layer_bounds()[:-1] if bound.method != "at rest"]
+        for model in (core, full)
+    ]
+    assert bounds[1] == pytest.approx(bounds[0], rel=2e-3)
+
+
+def test_resting_blocks_are_skipped_without_changing_a_bit(core_and_full):
+    full, x = core_and_full[1], torch.rand(6, 3, 8, 8)
+    with torch.no_grad():
+        skipped = full(x)
+    assert torch.equal(skipped, full(x))
+
+
+def test_every_weight_of_an_expanded_core_can_learn(core_and_full):
+    full, x, labels = core_and_full[1].train(), torch.rand(16, 3, 8, 8), torch.arange(16) % 4
+    before = [weight.clone() for weight in full.parameters()]
+    optimizer = torch.optim.Adam(full.parameters())
+    for _ in range(3):
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(full(x), labels).backward()
+        optimizer.step()
+    for (name, weight), start in zip(full.named_parameters(), before, strict=True):
+        assert (weight != start).float().mean() > 0.5, name
+    assert all(bound.method != "at rest" for bound in full.layer_bounds())
+
+
+def test_a_core_with_more_blocks_than_the_model_is_refused(core_and_full):
+    with pytest.raises(InputError, match=r"no stages\.1\.2"):
+        expand_core(
+            core_and_full[0].state_dict(), timm.create_model("lipshift_t", embed_dim=24, depths=(1, 1))
+        )
+
+
+@pytest.mark.parametrize(("rows", "columns"), [([1, 4], [0, 1, 2, 3, 5]), ([0, 1, 2, 5], [3]), ([2], [2])])
+@pytest.mark.parametrize("sides", [(3, 4), (1, 5)])
+def test_kernels_with_unused_channels_against_their_dense_matrix(rows, columns, sides):
+    kernel = torch.zeros(6, 6, 3, 3, dtype=torch.float64)
+    kernel[torch.tensor(rows)[:, None], torch.tensor(columns)] = torch.randn(
+        len(rows), len(columns), 3, 3
+    ).double()
+    truth = norm(dense(lambda x: torch.nn.functional.conv2d(x, kernel, padding=1), (6, *sides)))
+    assert truth <= convolution_bound(Enclosure.exact(kernel), *sides)[0] <= truth * 1.001
+
+
+def test_a_resting_block_with_broken_weights_is_still_refused(core_and_full):
+    full = core_and_full[1]
+    full.stages[0][3].conv.weight.data[0, 0, 0, 0] = torch.nan
+    with pytest.raises(ValueError, match="NaN"):
+        full.lipschitz_constant()
+
+
+@pytest.mark.parametrize("name", SHIPPED)
+def test_shipped_weights_load_offline_and_certify(name):
+    model, side = open_model(name), SHIPPED[name].side
+    assert model.img_size == (side, side) and not class_names(model)[0].isdigit()
+    with warnings.catch_warnings(action="error"):
+        assert (model.certify(torch.rand(2, 3, side, side)).radius > 0).all()
+    if name == "lipshift_t.cifar10":
+        assert sum(weight.numel() for weight in model.parameters()) == 60_518_698
+
+
+def test_the_shipped_files_fit_their_budget():
+    sizes = [shipped.path.stat().st_size for shipped in SHIPPED.values()]
+    assert (
+        sum(sizes) < 40e6
+        and max(sizes) < 12e6
+        and sorted(timm.list_pretrained("lipshift*")) == sorted(SHIPPED)
+    )
+
+
+def test_a_new_head_warns():
+    model = timm.create_model("lipshiftv2_nano", pretrained=True, num_classes=3)
+    assert class_names(model) == ("0", "1", "2")
+    with pytest.warns(UserWarning, match="head is untrained"):
+        model.certify(torch.rand(3, 32, 32))
+    trained = small_model("lipshiftv2")
+    assert not trained.head.is_fresh()
+    trained.reset_classifier(100)
+    assert trained.head.is_fresh()
+
+
+def test_random_weights_carry_no_class_names():
+    assert class_names(timm.create_model("lipshiftv2_nano", device="meta"))[0] == "0"
+
+
+@pytest.mark.parametrize("name", ["lipshift_b", "lipshiftv2_pico", "lipshiftv2_nano.untrained"])
+def test_a_variant_without_weights_names_those_that_have_some(name):
+    with pytest.raises(InputError, match=r"lipshiftv2_nano\.cifar100.*lipshift train --config"):
+        timm.create_model(name, pretrained=True)
