@@ -17,13 +17,9 @@ def pgd_l2(model: nn.Module, x: Tensor, labels: Tensor, eps: float | Tensor, ste
     radius = torch.as_tensor(eps).to(x).reshape(-1, 1, 1, 1)
     worst, lowest = x, torch.full_like(labels, math.inf, dtype=x.dtype)
     candidate = x
-    with strict_inference(model, x.device), torch.enable_grad():
+    with strict_inference(model, x.device):
         for step in range(steps + 1):
-            candidate = candidate.detach().requires_grad_()
-            logits, own = model(candidate), labels[:, None]
-            margin = logits.gather(1, own)[:, 0] - logits.scatter(1, own, -math.inf).amax(1)
-            (gradient,) = torch.autograd.grad(margin.sum(), candidate)
-            candidate, margin = candidate.detach(), margin.detach()
+            margin, gradient = margin_and_gradient(model, candidate, labels)
             worst = torch.where((margin < lowest)[:, None, None, None], candidate, worst)
             lowest = torch.minimum(margin, lowest)
             stride = radius * (1 - step / (steps + 1))
@@ -31,3 +27,12 @@ def pgd_l2(model: nn.Module, x: Tensor, labels: Tensor, eps: float | Tensor, ste
             length = torch.linalg.vector_norm(change, dim=(1, 2, 3), keepdim=True)
             candidate = (x + change * (radius / length.clamp_min(1e-30)).clamp_max(1)).clamp(0, 1)
     return worst
+
+
+@torch.enable_grad()
+def margin_and_gradient(model: nn.Module, x: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Give each label's lead over its best rival, and the lead's gradient."""
+    x = x.detach().requires_grad_()
+    logits, own = model(x), labels[:, None]
+    margin = logits.gather(1, own)[:, 0] - logits.scatter(1, own, -math.inf).amax(1)
+    return margin.detach(), torch.autograd.grad(margin.sum(), x)[0]

@@ -1,0 +1,92 @@
+"""`lipshift attack`, with the real AutoAttack on a budget of few steps."""
+
+import json
+import sys
+
+import numpy as np
+import pyautoattack
+import pytest
+import torch
+from photos import make_model, make_photos
+from safetensors.torch import load_file
+
+from timm_lipshift.audit import attack, autoattack_l2
+from timm_lipshift.cli import main
+from timm_lipshift.layers import conv
+
+
+@pytest.fixture(autouse=True)
+def model(tmp_path, monkeypatch):
+    class Brief(pyautoattack.AutoAttack):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            assert (self.version, self.norm, self.square.n_queries) == ("standard", "L2", 5000)
+            self.square.n_queries = self.apgd.n_iter = self.apgd_targeted.n_iter = self.fab.n_iter = 5
+
+    monkeypatch.setattr(pyautoattack, "AutoAttack", Brief)
+    monkeypatch.chdir(tmp_path)
+    model = make_model(tmp_path / "model")
+    make_photos(tmp_path / "photos", model)
+    return model
+
+
+def figures(capsys, *arguments, status=0):
+    assert main(["attack", *arguments, "--json"]) == status
+    return json.loads(capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("classes", [2, 3, 4, 12])
+def test_any_number_of_classes(tmp_path, capsys, classes):
+    model = make_model(tmp_path / "other", [str(index) for index in range(classes)])
+    images = torch.randint(256, (30, 3, 8, 8), dtype=torch.uint8)
+    label, radius, _ = model.certify(images)
+    np.savez("set.npz", image=images.permute(0, 2, 3, 1).numpy(), label=label.numpy())
+    found = figures(capsys, "other", "set.npz", "--eps", str(float(radius.quantile(0.8))))
+    assert 0 < found["vra"] <= found["robust"] < found["clean"] == 1
+    assert found["broken_certificates"] == 0 and ("apgd-t" in found["attacks"]) == (classes >= 4)
+    assert all(row["radius"] <= row["upper_limit"] for row in found["results"])
+    assert 0.2 < found["tightness"]["median"] < 1
+
+
+def test_the_alarm_rings_for_a_bound_that_is_too_small(model, monkeypatch, tmp_path, capsys):
+    honest = conv.matrix_norm
+    monkeypatch.setattr(conv, "matrix_norm", lambda matrix: honest(matrix) / 2)
+    found = figures(capsys, "model", "photos", status=1)
+    broken = [row for row in found["results"] if row["broken"]]
+    assert len(broken) == found["broken_certificates"] > 0 and found["robust"] < found["vra"]
+    saved = load_file(broken[0]["broken"])
+    assert (saved["adversarial"] - saved["image"]).norm() < broken[0]["radius"]
+    assert model(saved["adversarial"][None]).argmax() != model(saved["image"][None]).argmax()
+
+
+def test_an_interrupted_attack_resumes_and_other_settings_start_anew(monkeypatch, capsys):
+    attacked = []
+
+    def counted(model, x, labels, eps):
+        attacked.append(len(x))
+        if len(attacked) == 2:
+            raise KeyboardInterrupt
+        return autoattack_l2(model, x, labels, eps)
+
+    monkeypatch.setattr(attack, "_CHUNK", 4)
+    unbroken = figures(capsys, "model", "photos", "--output", "unbroken")
+    monkeypatch.setattr(attack, "autoattack_l2", counted)
+    assert main(["attack", "model", "photos"]) == 130
+    assert figures(capsys, "model", "photos") == unbroken and len(attacked) == 4
+    assert sum(attacked) - attacked[1] == 11  # every correct image, certified or not
+    attacked[:] = [0, 0]
+    spared = figures(capsys, "model", "photos", "--eps", "0.03", "--skip-certified")
+    assert len(attacked) == 5 and sum(attacked) == round(12 * (spared["clean"] - spared["vra"])) < 11
+
+
+def test_it_leaves_the_global_generator_alone_and_takes_channels_last(model):
+    x = torch.rand(4, 3, 8, 8).contiguous(memory_format=torch.channels_last)
+    state = torch.get_rng_state()
+    found = autoattack_l2(model, x, model(x).argmax(1), 1.0)
+    assert torch.equal(state, torch.get_rng_state())
+    assert 0 < (found - x).flatten(1).norm(dim=1).max() <= 1 + 1e-6
+
+
+def test_a_missing_extra_is_named(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "pyautoattack", None)
+    assert main(["attack", "model", "photos"]) == 2 and "timm-lipshift[attack]" in capsys.readouterr().err

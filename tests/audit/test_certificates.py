@@ -1,0 +1,207 @@
+"""`lipshift certify` and `lipshift verify`."""
+
+import csv
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from photos import CLASSES, make_model, make_photos
+from PIL import Image
+from scipy.stats import binomtest
+
+from timm_lipshift.audit.tally import confidence_interval
+from timm_lipshift.cli import main
+from timm_lipshift.hub import export_model
+
+
+@pytest.fixture(autouse=True)
+def model(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    model = make_model(tmp_path / "model")
+    make_photos(tmp_path / "photos", model)
+    assert main(["certify", "model", "photos", "--eps", "0.03,36/255", "--output", "c.json"]) == 0
+    capsys.readouterr()
+    return model
+
+
+def read(path):
+    return torch.from_numpy(np.array(Image.open(path))).permute(2, 0, 1)
+
+
+def test_the_file_holds_the_exact_paths_radii_and_their_summary(model, tmp_path, capsys):
+    file = json.loads((tmp_path / "c.json").read_text())
+    rows = file["results"]
+    label, radius, _ = model.certify(torch.stack([read(f"photos/{row['name']}") for row in rows]), exact=True)
+    claimed = torch.tensor([row["radius"] for row in rows], dtype=torch.float64)
+    assert [row["label"] for row in rows] == label.tolist()
+    assert (claimed < radius).all() and torch.allclose(claimed, radius, rtol=1e-6)
+    assert 1 < file["lipschitz"] / model.lipschitz_constant() < 1 + 1e-6
+    correct = torch.tensor([row["name"].split("/")[0] == CLASSES[row["label"]] for row in rows])
+
+    assert main(["certify", "model", "photos", "--eps", "0.03", "--json"]) == 0
+    printed = json.loads(capsys.readouterr().out)
+    assert (printed["images"], printed["clean"], printed["eps"]) == (12, 11 / 12, 0.03)
+    assert 0 < printed["vra"] == file["summary"]["vra"] == int((correct & (radius > 0.03)).sum()) / 12
+    assert file["summary"]["other_radii"][0]["vra"] < printed["vra"]
+
+
+@pytest.mark.parametrize(("count", "total"), [(0, 5), (5, 5), (7, 12), (6400, 10000)])
+def test_confidence_intervals(count, total):
+    assert confidence_interval(count, total) == pytest.approx(tuple(binomtest(count, total).proportion_ci()))
+
+
+def test_an_honest_file_passes_moved_reformatted_and_on_other_threads(tmp_path):
+    (tmp_path / "c.json").write_text(
+        json.dumps(json.loads((tmp_path / "c.json").read_text()), indent=1, sort_keys=True)
+    )
+    threads = torch.get_num_threads()
+    torch.set_num_threads(threads + 1)
+    try:
+        assert main(["verify", "c.json"]) == 0
+    finally:
+        torch.set_num_threads(threads)
+    shutil.move("model", "m"), shutil.move("photos", "p")
+    assert main(["verify", "c.json"]) == 2
+    assert main(["verify", "c.json", "--model", "m", "--data", "p"]) == 0
+
+
+@pytest.mark.parametrize(
+    ("path", "change", "cause"),
+    [
+        (["results", 3, "radius"], lambda radius: radius * 1.000001, "radius of image"),
+        (["results", 3, "radius"], lambda radius: radius * 0.9999, "radius of image"),
+        (["results", 3, "original_radius"], lambda radius: radius * 1.001, "original radius"),
+        (["results", 3, "label"], lambda label: (label + 1) % 3, "predicted label"),
+        (["results", 3, "label"], lambda label: None, "predicted label"),
+        (["results", 3, "true_label"], lambda label: (label + 1) % 3, "true label"),
+        (["results", 3, "certified"], lambda flag: not flag, "`certified`"),
+        (["results"], lambda rows: rows[:-1], "left out"),
+        (["results"], lambda rows: rows[1:], "left out"),
+        (["results"], lambda rows: [*rows, rows[0]], "repeated"),
+        (["lipschitz"], lambda bound: bound * 0.999999, "Lipschitz bound"),
+        (["layers", 1, "lipschitz"], lambda bound: bound * 0.999999, "bound of layer"),
+        (["layers", 1, "share"], lambda share: share + 0.1, "share"),
+        (["layers", 1, "method"], lambda method: "faith", "method"),
+        (["layers"], lambda layers: layers[1:], "number of layers"),
+        (["summary", "vra"], lambda vra: vra + 0.001, "summary's vra"),
+        (["summary", "images"], lambda count: count + 1, "summary's images"),
+        (["summary", "clean_interval", 0], lambda low: low + 0.01, "summary's clean_interval"),
+        (["summary", "other_radii", 0, "vra"], lambda vra: vra + 0.001, "summary's other_radii vra"),
+        (["threat_model", "norm"], lambda norm: "linf", "threat model's norm"),
+        (["model", "classes"], lambda names: names[::-1], "model's classes"),
+        (["data", "sha256"], lambda digest: "0" * 64, "data's sha256"),
+        (["data", "skipped"], lambda names: ["hard.png"], "data's skipped"),
+    ],
+)
+def test_a_changed_claim_fails_and_is_named(tmp_path, capsys, path, change, cause):
+    holder = file = json.loads((tmp_path / "c.json").read_text())
+    for key in path[:-1]:
+        holder = holder[key]
+    holder[path[-1]] = change(holder[path[-1]])
+    (tmp_path / "c.json").write_text(json.dumps(file))
+    assert main(["verify", "c.json"]) == 1
+    assert cause in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "cause", ["weights differ", "no proof", "pixels of image", "missing from the data", "left out"]
+)
+def test_a_changed_model_or_data_set_fails_and_is_named(model, tmp_path, capsys, cause):
+    path = next(tmp_path.glob("photos/*/5.png"))
+    if cause in ("weights differ", "no proof"):
+        weight = model.head.fc.weight.data
+        weight[0, 0] = torch.nan if cause == "no proof" else weight[0, 0].nextafter(torch.tensor(9.0))
+        export_model(model, "model", CLASSES)
+    elif cause == "pixels of image":
+        pixels = np.array(Image.open(path))
+        pixels[0, 0, 0] ^= 1
+        Image.fromarray(pixels).save(path)
+    elif cause == "left out":
+        shutil.copy(path, path.with_name("new.png"))
+    else:
+        path.unlink()
+    assert main(["verify", "c.json"]) == 1
+    assert cause in capsys.readouterr().err
+
+
+def test_a_sample_verifies_as_one_and_cannot_pass_for_the_whole(tmp_path, capsys):
+    assert main(["certify", "model", "photos", "--limit", "5", "--output", "c.json"]) == 0
+    assert main(["verify", "c.json"]) == 0 and "a sample" in capsys.readouterr().out
+    text = (tmp_path / "c.json").read_text()
+    (tmp_path / "c.json").write_text(text.replace('"whole": false', '"whole": true'))
+    assert main(["verify", "c.json"]) == 1 and "whole" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda text: text[:-200], "cut short"),
+        (lambda text: "[]", "not a certificate"),
+        (lambda text: text.replace('"format_version": 1', '"format_version": 2'), "upgrade"),
+        (lambda text: text.replace('"radius":', '"radius": 9, "radius":', 1), "twice"),
+        (lambda text: text.replace('"radius":', '"also": true, "radius":', 1), "results.0.also"),
+    ],
+)
+def test_a_file_that_is_no_certificate_is_bad_input(tmp_path, capsys, change, message):
+    (tmp_path / "c.json").write_text(change((tmp_path / "c.json").read_text()))
+    assert main(["verify", "c.json"]) == 2 and message in capsys.readouterr().err
+
+
+def test_one_unlabelled_image_of_another_size(tmp_path, capsys):
+    Image.fromarray(np.random.default_rng(0).integers(256, size=(40, 32), dtype=np.uint8)).save(
+        "a\x1b[2J.png"
+    )
+    assert main(["certify", "model", "a\x1b[2J.png", "--output", "one.json"]) == 0
+    out = capsys.readouterr().out
+    assert "file's own pixels" in out and "\x1b" not in out and "clean" not in out
+    assert main(["verify", "one.json"]) == 0
+    file = json.loads((tmp_path / "one.json").read_text())
+    assert file["summary"]["vra"] is None and file["results"][0]["size"] == [1, 40, 32]
+
+
+def test_a_tie_has_no_label(model, tmp_path):
+    model.head.fc.weight.data[:], model.head.fc.bias.data[:] = 1, 0
+    export_model(model, "model", CLASSES)
+    assert main(["certify", "model", "photos", "--output", "c.json"]) == main(["verify", "c.json"]) == 0
+    assert {row["label"] for row in json.loads((tmp_path / "c.json").read_text())["results"]} == {None}
+
+
+def test_csv_keeps_names_as_text(tmp_path):
+    assert main(["certify", "model", "photos", "--output", "c.csv"]) == 0
+    with (tmp_path / "c.csv").open(encoding="utf-8-sig", newline="") as file:
+        rows = list(csv.DictReader(file))
+    assert {row["true_class"] for row in rows} == {'<b>&"', "'=1+1", "naïve 猫"}
+    assert len(rows) == 12 and not any(cell.startswith("=") for row in rows for cell in row.values())
+
+
+def test_a_corrupt_image_stops_the_command_and_keeps_the_old_file_unless_skipped(tmp_path, capsys):
+    (tmp_path / "photos" / CLASSES[2] / "zz.png").write_bytes(b"not an image")
+    before = (tmp_path / "c.json").read_bytes()
+    assert main(["certify", "model", "photos", "--output", "c.json"]) == 2
+    assert "zz.png" in capsys.readouterr().err and (tmp_path / "c.json").read_bytes() == before
+    assert not list(tmp_path.glob(".*partial"))
+    assert main(["certify", "model", "photos", "--output", "c.json", "--skip-corrupt"]) == 0
+    assert main(["verify", "c.json"]) == 0 and "without 1 unreadable" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["model", "photos", "--output", "model/config.json"], "did not write it"),
+        (["model", "photos", "--output", "c.txt"], ".json or .csv"),
+        (["model", "photos", "--limit", "0"], "at least 1"),
+        (["resnet18", "photos"], "not a model"),
+        (["model", "nowhere"], "nowhere"),
+    ],
+)
+def test_bad_input_is_one_message(capsys, arguments, message):
+    assert main(["certify", *arguments]) == 2 and message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("eps", ["nan", "inf", "1/0", "-1", "wide"])
+def test_a_bad_radius_is_refused(capsys, eps):
+    with pytest.raises(SystemExit, match="2"):
+        main(["certify", "model", "photos", f"--eps={eps}"])
+    assert "not a radius" in capsys.readouterr().err

@@ -1,0 +1,137 @@
+"""Attack a model's predictions, and check every adversarial example against its certificate."""
+
+import hashlib
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from ..models import CertifiedModel, weights_digest
+from .autoattack import attack_names, autoattack_l2, require_autoattack
+from .inputs import Input, Inputs
+from .minimum_norm import minimum_norm_l2
+from .tally import confidence_interval
+
+_CHUNK = 100
+_SAVED_FORMAT = 1
+
+
+@dataclass
+class AttackedImage:
+    name: str
+    label: int
+    correct: bool
+    """Without true labels, the prediction stands in for one."""
+    radius: float
+    robust: bool
+    upper_limit: float | None = None
+    """The distance to the nearest adversarial example found."""
+    broken: str | None = None
+    """The file that holds an adversarial example inside the radius."""
+
+
+@dataclass
+class Attack:
+    """Chunks that are done are kept under `folder`, by their content, and are checked anew when read back."""
+
+    model: CertifiedModel
+    eps: float
+    folder: Path
+    skip_certified: bool = False
+    images: list[AttackedImage] = field(default_factory=list)
+
+    def run(self, inputs: Inputs) -> dict[str, Any]:
+        require_autoattack()
+        self.images, self._weights = [], weights_digest(self.model)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with tqdm(total=len(inputs), desc="Attacking", unit="image", leave=False) as bar:
+            for batch, pixels in inputs.batches(_CHUNK):
+                self.images += self._attack(batch, pixels.to(next(self.model.parameters())))
+                bar.update(len(batch))
+        return self._summary(inputs.samples.labelled)
+
+    def _attack(self, batch: list[Input], x: Tensor) -> list[AttackedImage]:
+        label, radius, certified = self.model.certify(x, self.eps, exact=True)
+        pairs = zip(batch, label.tolist(), strict=True)
+        correct = torch.tensor([item.true_label in (None, own) for item, own in pairs], device=x.device)
+        found = self._examples(x, label, correct & ~certified if self.skip_certified else correct)
+        images = [
+            AttackedImage(item.name, int(label[i]), bool(correct[i]), float(radius[i]), bool(correct[i]))
+            for i, item in enumerate(batch)
+        ]
+        # Each path answers for its own arithmetic.
+        for exact in (True, False):
+            before = self.model.certify(x, exact=exact)
+            for examples in found.values():
+                distance = (examples.double() - x.double()).flatten(1).norm(dim=1)
+                lost = self.model.certify(examples, exact=exact).label != before.label
+                for i in lost.nonzero()[:, 0].tolist():
+                    image, length = images[i], float(distance[i])
+                    image.upper_limit = min(length, image.upper_limit or length)
+                    # Float32 pixels can land a hair outside eps. That counts unless a certificate ends there.
+                    reach = self.eps if certified[i] else self.eps * (1 + 1e-5)
+                    image.robust &= length > reach
+                    if length < before.radius[i]:
+                        image.broken = self._save_broken(len(self.images) + i, image, x[i], examples[i])
+        return images
+
+    def _examples(self, x: Tensor, label: Tensor, targets: Tensor) -> dict[str, Tensor]:
+        digest = hashlib.sha256(repr((_SAVED_FORMAT, self._weights, self.model, self.eps, x.shape)).encode())
+        for tensor in (x, label, targets):
+            digest.update(tensor.cpu().contiguous().numpy().data)
+        path = self.folder / f"chunk-{digest.hexdigest()[:32]}.safetensors"
+        try:
+            return load_file(path, str(x.device))
+        except (FileNotFoundError, SafetensorError):
+            found = {
+                "autoattack": x.clone(),
+                "minimum_norm": minimum_norm_l2(self.model, x, label).contiguous(),
+            }
+        found["autoattack"][targets] = autoattack_l2(self.model, x[targets], label[targets], self.eps)
+        _save(found, path, {})
+        return found
+
+    def _save_broken(self, index: int, image: AttackedImage, x: Tensor, example: Tensor) -> str:
+        digest = hashlib.sha256(example.cpu().contiguous().numpy().data).hexdigest()[:8]
+        path = self.folder / f"broken-{index}-{digest}.safetensors"
+        about = {"name": ascii(image.name), "label": str(image.label), "radius": repr(image.radius)}
+        _save({"image": x.clone(), "adversarial": example.clone()}, path, about)
+        return str(path)
+
+    def _summary(self, labelled: bool) -> dict[str, Any]:
+        images, count = self.images, len(self.images)
+        robust = sum(image.robust for image in images)
+        ratios = torch.tensor([image.radius / image.upper_limit for image in images if image.upper_limit])
+        low, median, high = (
+            ratios.quantile(torch.tensor([0.25, 0.5, 0.75])).tolist() if len(ratios) else [None] * 3
+        )
+        return {
+            "images": count,
+            "eps": self.eps,
+            "lipschitz": self.model.lipschitz_constant(),
+            "labelled": labelled,
+            "clean": sum(image.correct for image in images) / count,
+            "vra": sum(image.correct and image.radius > self.eps for image in images) / count,
+            "robust": robust / count,
+            "robust_interval": confidence_interval(robust, count),
+            "broken_certificates": sum(image.broken is not None for image in images),
+            "attacks": attack_names(self.model.num_classes),
+            "certified_attacked": not self.skip_certified,
+            "tightness": {"images": len(ratios), "median": median, "quartiles": [low, high]},
+            "weights_sha256": self._weights,
+            "results": [vars(image) for image in images],
+        }
+
+
+def _save(tensors: dict[str, Tensor], path: Path, about: dict[str, str]) -> None:
+    partial = path.with_suffix(".partial")
+    try:
+        save_file(tensors, partial, {"format_version": str(_SAVED_FORMAT), **about})
+    except SafetensorError as error:
+        raise OSError(f"Could not write {path}: {error}") from None
+    partial.replace(path)

@@ -1,0 +1,40 @@
+"""The standard l2 AutoAttack (Croce and Hein 2020), for any number of classes."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..errors import InputError
+from ..models import CertifiedModel
+from ..models.inference import strict_inference
+
+
+def attack_names(classes: int) -> list[str]:
+    """Targeted APGD's loss needs four logits."""
+    return ["apgd-ce", *(["apgd-t"] if classes >= 4 else []), "fab-t", "square"]
+
+
+def require_autoattack() -> Any:
+    try:
+        from pyautoattack import AutoAttack
+    except ImportError:
+        raise InputError("AutoAttack is not installed: pip install 'timm-lipshift[attack]'") from None
+    return AutoAttack
+
+
+def autoattack_l2(model: CertifiedModel, x: Tensor, labels: Tensor, eps: float) -> Tensor:
+    """Give a copy of each image within `eps` that loses its label, or the image itself if none was found."""
+    if not (len(x) and eps):
+        return x
+    adversary = require_autoattack()(model, norm="L2", eps=eps, seed=0, device=x.device)
+    adversary.attacks_to_run = attack_names(model.num_classes)
+    targets = min(9, model.num_classes - 1)
+    adversary.fab.n_target_classes = adversary.apgd_targeted.n_target_classes = targets
+    # It reseeds the global generators, and cannot take channels-last memory.
+    with strict_inference(model, x.device), torch.random.fork_rng([x.device] if x.is_cuda else []):
+        adversary.verbose = False
+        found = adversary.run_standard_evaluation(x.contiguous(), labels, batch_size=len(x))[0]
+    change = found.detach() - x
+    length = torch.linalg.vector_norm(change, dim=(1, 2, 3), keepdim=True)
+    return x + change * (eps / length).clamp_max(1)  # it overshoots eps by some ulps

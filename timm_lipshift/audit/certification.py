@@ -1,0 +1,122 @@
+"""Certify a stream of images on the exact path, as the records of a certificate file."""
+
+import hashlib
+import json
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import timm
+import torch
+from tqdm.auto import tqdm
+
+from .. import __version__
+from ..bounds import product_up
+from ..errors import InputError
+from ..models import class_names, open_model, timm_name, weights_digest
+from ..models.base import DEFAULT_EPS
+from . import records
+from .inputs import Inputs
+from .records import CertificateFile, DataRecord, Footer, Header, ImageRecord, LayerRecord
+from .tally import Tally
+
+RELATIVE_SLACK, ABSOLUTE_SLACK = 2.0**-21, 2.0**-40
+"""A file claims this much less than was proven, so that another machine's proof covers it too."""
+
+_PIXELS_PER_BATCH = 1000 * 32 * 32
+
+
+class Certification:
+    """One pass over a source, in constant memory: read `header`, iterate the images, then call `footer`.
+
+    The first of `radii` is the main one. Without `slack`, figures are as proven on this machine.
+    """
+
+    def __init__(
+        self,
+        model: str | Path,
+        data: str | Path,
+        radii: Sequence[float] = (DEFAULT_EPS,),
+        *,
+        split: str | None = None,
+        limit: int | None = None,
+        skip_corrupt: bool = False,
+        slack: bool = True,
+    ) -> None:
+        if not radii or not all(0 <= eps < math.inf for eps in radii):
+            raise InputError(f"Each eps must be a finite number, zero or more; got {list(radii)}")
+        self.model, self._radii = open_model(model), radii
+        self.inputs = Inputs(self.model, data, split, limit, skip_corrupt)
+        self._slack = (RELATIVE_SLACK, ABSOLUTE_SLACK) if slack else (0.0, 0.0)
+        self.header = self._header(timm_name(model))
+
+    def __iter__(self) -> Iterator[ImageRecord]:
+        self._tally, self._digest = Tally(self._radii), hashlib.sha256()
+        count = max(1, _PIXELS_PER_BATCH // math.prod(self.model.img_size))
+        with tqdm(total=len(self.inputs), desc="Certifying", unit="image", delay=2, leave=False) as bar:
+            for batch, pixels in self.inputs.batches(count):
+                labels, radii, _ = self.model.certify(pixels, exact=True)
+                for item, label, proven in zip(batch, labels.tolist(), radii.tolist(), strict=True):
+                    radius = max(0.0, proven * (1 - self._slack[0]) - self._slack[1])
+                    image = ImageRecord(
+                        name=item.name,
+                        sha256=item.sha256,
+                        size=list(item.image_map.original),
+                        true_label=item.true_label,
+                        label=label if radius else None,
+                        radius=radius,
+                        original_radius=item.image_map.original_radius(radius),
+                        certified=radius > self._radii[0],
+                    )
+                    self._tally.add(image)
+                    self._digest.update(json.dumps([item.name, item.sha256, item.true_label]).encode())
+                    yield image
+                bar.update(len(batch))
+
+    def footer(self) -> Footer:
+        inputs = self.inputs
+        data = DataRecord(
+            source=str(inputs.source),
+            split=inputs.samples.split,
+            whole=inputs.limit is None and not inputs.samples.skipped,
+            limit=inputs.limit,
+            skipped=list(inputs.samples.skipped),
+            sha256=self._digest.hexdigest(),
+        )
+        return Footer(data=data, summary=self._tally.summary())
+
+    def in_memory(self) -> CertificateFile:
+        results = list(self)
+        return CertificateFile(**dict(self.header), results=results, **dict(self.footer()))
+
+    def _header(self, source: str) -> Header:
+        model, bounds = self.model, self.model.layer_bounds()
+        # The layers share the slack, so that their product is still the whole bound.
+        factors = [bound.lipschitz * (1 + self._slack[0] / len(bounds)) for bound in bounds]
+        return Header(
+            kind="timm_lipshift certificate",
+            format_version=1,
+            versions={
+                "timm_lipshift": __version__,
+                "timm": timm.__version__,
+                "torch": str(torch.__version__),
+            },
+            threat_model=records.ThreatModel(input_size=list(self.inputs.size)),
+            model=records.ModelRecord(
+                source=source,
+                architecture=model.pretrained_cfg["architecture"],  # type: ignore[index, arg-type]
+                sha256=weights_digest(model),
+                classes=list(class_names(model)),
+            ),
+            lipschitz=product_up(factors),
+            layers=[
+                LayerRecord(name=bound.name, lipschitz=factor, share=share, method=bound.method)
+                for bound, factor, share in zip(bounds, factors, layer_shares(factors), strict=True)
+            ],
+        )
+
+
+def layer_shares(factors: Sequence[float]) -> list[float]:
+    """Give each layer's share of how far the layers' bounds lie from 1, on a log scale."""
+    distances = [abs(math.log(factor)) for factor in factors]
+    return [distance / (sum(distances) or 1) for distance in distances]

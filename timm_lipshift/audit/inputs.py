@@ -1,0 +1,83 @@
+"""Stream a user's images as batches of the tensors that a model sees."""
+
+import hashlib
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..data import Sample, open_samples
+from ..data.sources import NAMES
+from ..errors import InputError
+from ..models import CertifiedModel, class_names
+from .image_map import ImageMap
+
+
+class Input(NamedTuple):
+    name: str
+    sha256: str
+    """Of the original's decoded pixels."""
+    true_label: int | None
+    image_map: ImageMap
+    pixels: Tensor
+
+
+class Inputs:
+    """A split of a source, or a seeded sample of `limit` of its images: the first few may share a class."""
+
+    def __init__(
+        self,
+        model: CertifiedModel,
+        source: str | Path,
+        split: str | None = None,
+        limit: int | None = None,
+        skip_corrupt: bool = False,
+    ) -> None:
+        if limit is not None and limit < 1:
+            raise InputError(f"The limit must be at least 1; got {limit}")
+        self.samples = open_samples(
+            source, split=split, classes=class_names(model), skip_corrupt=skip_corrupt
+        )
+        self.source = source if source in NAMES else Path(source).expanduser().absolute()
+        self.limit = limit if limit and limit < len(self.samples) else None
+        self.size = (model.in_chans, *model.img_size)
+
+    def __len__(self) -> int:
+        return self.limit or len(self.samples)
+
+    def __iter__(self) -> Iterator[Input]:
+        for sample in self._chosen():
+            image_map = _image_map(tuple(sample.pixels.shape), self.size)
+            yield Input(
+                sample.name, pixel_digest(sample.pixels), sample.label, image_map, image_map(sample.pixels)
+            )
+
+    def batches(self, count: int) -> Iterator[tuple[list[Input], Tensor]]:
+        """Yield up to `count` images at a time, with their float64 pixels stacked."""
+        stream, found = iter(self), False
+        while batch := list(islice(stream, count)):
+            found = True
+            yield batch, torch.stack([item.pixels for item in batch])
+        if not found:
+            raise InputError(f"{self.source} holds no readable image")
+
+    def _chosen(self) -> Iterator[Sample]:
+        if self.limit is None:
+            return iter(self.samples)
+        # NumPy keeps raw bits stable across versions but not shuffles, and certificates refer to this sample.
+        chosen = set(np.random.PCG64(0).random_raw(len(self.samples)).argsort()[: self.limit].tolist())
+        return (sample for index, sample in enumerate(self.samples) if index in chosen)
+
+
+_image_map = lru_cache(maxsize=32)(ImageMap)
+
+
+def pixel_digest(pixels: Tensor) -> str:
+    digest = hashlib.sha256(f"{pixels.dtype}{list(pixels.shape)}".encode())
+    digest.update(np.ascontiguousarray(pixels.numpy()).data)
+    return digest.hexdigest()

@@ -1,0 +1,129 @@
+"""The parts of a certificate file. `docs/certificates.md` explains each."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from ..errors import InputError
+
+FORMAT = 1
+KIND = "timm_lipshift certificate"
+
+Interval = Annotated[list[float], Field(min_length=2, max_length=2)]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+
+class ThreatModel(Record):
+    input_size: list[int]
+    norm: str = "l2"
+    pixels: str = "[0, 1]"
+    arithmetic: str = "real or float64"
+    resize: str = "antialiased bilinear, not rounded"
+
+
+class ModelRecord(Record):
+    source: str
+    architecture: str
+    sha256: str
+    classes: list[str]
+
+
+class LayerRecord(Record):
+    name: str
+    lipschitz: float
+    share: float
+    method: str
+
+
+class ImageRecord(Record):
+    name: str
+    sha256: str
+    size: list[int]
+    true_label: int | None
+    label: int | None
+    """None for a tie, which machines may break differently."""
+    radius: float
+    original_radius: float
+    certified: bool
+
+
+class DataRecord(Record):
+    source: str
+    split: str
+    whole: bool
+    limit: Annotated[int, Field(ge=1)] | None
+    skipped: list[str]
+    sha256: str
+
+
+class AtRadius(Record):
+    eps: Annotated[float, Field(ge=0)]
+    certified: float
+    vra: float | None
+    vra_interval: Interval | None
+
+
+class Summary(AtRadius):
+    images: int
+    clean: float | None
+    clean_interval: Interval | None
+    other_radii: list[AtRadius]
+
+    def all_radii(self) -> list[AtRadius]:
+        return [self, *self.other_radii]
+
+
+class Header(Record):
+    """All that is known before the first image."""
+
+    kind: Literal["timm_lipshift certificate"]
+    format_version: Literal[1]
+    versions: dict[str, str]
+    threat_model: ThreatModel
+    model: ModelRecord
+    lipschitz: float
+    layers: list[LayerRecord]
+
+
+class Footer(Record):
+    """All that is known after the last."""
+
+    data: DataRecord
+    summary: Summary
+
+
+class CertificateFile(Header, Footer):
+    """A file's claims. Nothing in it is proven until `verify` has passed."""
+
+    results: Annotated[list[ImageRecord], Field(min_length=1)]
+
+
+def read_certificate(path: str | Path) -> CertificateFile:
+    try:
+        content = json.loads(Path(path).read_bytes(), object_pairs_hook=_without_repeats)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not a JSON certificate, or is cut short: {error}") from None
+    if not isinstance(content, dict) or content.get("kind") != KIND:
+        raise InputError(f"{path} is not a certificate. Make one with `lipshift certify --output FILE.json`")
+    if content.get("format_version") != FORMAT:
+        raise InputError(f"{path} has format {content.get('format_version')!r}; upgrade timm-lipshift")
+    try:
+        return CertificateFile.model_validate(content)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise InputError(
+            f"{path} is damaged at {'.'.join(map(str, problem['loc']))}: {problem['msg']}"
+        ) from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Of two equal keys a reader might see the first, while the last is checked."""
+    values = dict(pairs)
+    if len(values) != len(pairs):
+        raise ValueError("a key appears twice")
+    return values

@@ -1,0 +1,82 @@
+"""Choose a report's charts, and fill in its template."""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from pathlib import Path
+
+import numpy as np
+from jinja2 import Environment, StrictUndefined
+
+from ..writers import replacing, require_replaceable
+from .charts import Chart, Line
+from .subjects import Subject, load_subject
+
+_OPENING = '<!doctype html>\n<html lang="en" data-generator="timm_lipshift">'
+
+
+def write_report(sources: Sequence[str | Path], output: str | Path, data: str | None = None) -> None:
+    """Write one page about runs' folders and certificate files. `data` says where their images are now."""
+    require_replaceable(Path(output), _OPENING)
+    subjects = [load_subject(Path(source), data) for source in sources]
+    titles = [subject.title for subject in subjects]
+    for number, subject in enumerate(subjects, 1):
+        if titles.count(subject.title) > 1:
+            subject.title += f" ({number})"
+    environment = Environment(
+        autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters |= {"percent": _percent, "down": lambda value: f"{math.floor(value * 1e3) / 1e3:.3f}"}
+    template = environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
+    charts = [_radius_chart(subjects), _bound_chart(subjects), *_training_charts(subjects)]
+    with replacing(Path(output)) as file:
+        file.write(template.render(subjects=subjects, charts=charts))
+
+
+def _percent(value: float | None) -> str:
+    return "–" if value is None else f"{value:.1%}"
+
+
+def _radius_chart(subjects: list[Subject]) -> Chart:
+    eps = subjects[0].certificate.summary.eps
+    found = [image.radius for subject in subjects for image in subject.counted]
+    radii = np.linspace(0, max(np.quantile(found or [0], 0.98), 1.5 * eps) or 1, 200)
+    lines = [
+        Line(subject.title, colour, radii.tolist(), (100 * subject.share_beyond(radii)).tolist())
+        for colour, subject in enumerate(subjects)
+    ]
+    labelled = all(subject.certificate.summary.vra is not None for subject in subjects)
+    what = "VRA" if labelled else "Certified share"
+    return Chart(f"{what} against radius", "l2 radius, in [0, 1] pixels", f"{what} (%)", lines, eps)
+
+
+def _bound_chart(subjects: list[Subject]) -> Chart:
+    lines = []
+    for colour, subject in enumerate(subjects):
+        totals = list(
+            accumulate((math.log10(layer.lipschitz) for layer in subject.certificate.layers), initial=0.0)
+        )
+        lines.append(Line(subject.title, colour, range(len(totals)), totals))
+    return Chart("Where the bound is spent", "Layers passed", "log10 of the bound so far", lines)
+
+
+def _training_charts(subjects: list[Subject]) -> Iterator[Chart]:
+    accuracy, loss = [], []
+    for colour, subject in enumerate(subjects):
+        rows = subject.history
+        proven = "proven" if all(row["proven"] for row in rows) else "partly estimated"
+        if validated := [row for row in rows if "vra" in row]:
+            epochs = [row["epoch"] for row in validated]
+            for key, name in (("vra", f"VRA ({proven})"), ("clean", "clean")):
+                values = [100 * row[key] for row in validated]
+                accuracy.append(
+                    Line(f"{subject.title}: {name}", colour, epochs, values, dashed=key == "clean")
+                )
+        if rows:
+            loss.append(
+                Line(subject.title, colour, [row["epoch"] for row in rows], [row["loss"] for row in rows])
+            )
+    if accuracy:
+        yield Chart("Training: validation accuracy", "Epoch", "Accuracy (%)", accuracy)
+    if loss:
+        yield Chart("Training: loss", "Epoch", "Loss", loss)

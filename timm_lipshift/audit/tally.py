@@ -1,0 +1,57 @@
+"""Count a stream of certified images into accuracies with confidence intervals."""
+
+from collections.abc import Sequence
+
+from scipy.special import betaincinv
+
+from .records import AtRadius, ImageRecord, Summary
+
+
+class Tally:
+    """The first of `radii` is the main one."""
+
+    def __init__(self, radii: Sequence[float]) -> None:
+        self.radii = [float(eps) for eps in radii]
+        self.images = self.correct = 0
+        self.labelled = True
+        self.certified, self.verified = [0] * len(radii), [0] * len(radii)
+
+    def add(self, image: ImageRecord) -> None:
+        correct = image.label is not None and image.label == image.true_label
+        self.images += 1
+        self.correct += correct
+        self.labelled &= image.true_label is not None
+        for index, eps in enumerate(self.radii):
+            self.certified[index] += image.radius > eps
+            self.verified[index] += correct and image.radius > eps
+
+    def summary(self) -> Summary:
+        main, *others = (
+            AtRadius(
+                eps=eps,
+                certified=certified / self.images,
+                vra=self._share(verified),
+                vra_interval=self._interval(verified),
+            )
+            for eps, certified, verified in zip(self.radii, self.certified, self.verified, strict=True)
+        )
+        return Summary(
+            **main.model_dump(),
+            images=self.images,
+            clean=self._share(self.correct),
+            clean_interval=self._interval(self.correct),
+            other_radii=others,
+        )
+
+    def _share(self, count: int) -> float | None:
+        return count / self.images if self.labelled else None
+
+    def _interval(self, count: int) -> list[float] | None:
+        return confidence_interval(count, self.images) if self.labelled else None
+
+
+def confidence_interval(count: int, total: int) -> list[float]:
+    """Give the Clopper-Pearson interval, at 95%, of a share."""
+    low = betaincinv(count, total - count + 1, 0.025) if count else 0
+    high = betaincinv(count + 1, total - count, 0.975) if count < total else 1
+    return [float(low), float(high)]

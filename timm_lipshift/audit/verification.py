@@ -1,0 +1,119 @@
+"""Check a certificate file by computing all of it again."""
+
+import math
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any
+
+from ..errors import CertificationError, CheckFailedError
+from .certification import ABSOLUTE_SLACK, RELATIVE_SLACK, Certification, layer_shares
+from .records import CertificateFile, Header, ImageRecord, read_certificate
+from .tally import Tally
+
+
+def verify(
+    path: str | Path, model: str | Path | None = None, data: str | Path | None = None
+) -> CertificateFile:
+    """Give a file's content once all of it is proven here, else raise `CheckFailedError` with the cause.
+
+    The file is trusted only to say what to look at. No claim stronger than this machine's proof passes.
+    """
+    claimed = read_certificate(path)
+    radii = [row.eps for row in claimed.summary.all_radii()]
+    try:
+        actual = Certification(
+            model or claimed.model.source,
+            data or claimed.data.source,
+            radii,
+            split=claimed.data.split,
+            limit=claimed.data.limit,
+            skip_corrupt=True,  # so that a damaged image counts as a changed one
+            slack=False,
+        )
+    except CertificationError as error:
+        raise CheckFailedError(
+            f"The weights have no proof, so they are not the certified ones. {error}"
+        ) from None
+    _check_header(claimed, actual.header)
+    tally, listed = Tally(radii), {image.name for image in claimed.results}
+    for claim, image in zip_longest(claimed.results, actual):
+        if image and image.name not in listed:
+            raise CheckFailedError(
+                f"The image {image.name!r} is in the data, but left out of the certificate"
+            )
+        if not (claim and image and claim.name == image.name):
+            name = (claim or image).name
+            raise CheckFailedError(
+                f"The image {name!r} is missing from the data, unreadable, repeated or out of order"
+            )
+        _check_image(claim, image, radii[0])
+        tally.add(claim)
+    found = actual.footer().data.model_dump(exclude={"source"})
+    _require_same("The data's", claimed.data.model_dump(exclude={"source"}), found)
+    _require_same("The summary's", claimed.summary.model_dump(), tally.summary().model_dump())
+    return claimed
+
+
+def _check_header(claimed: Header, actual: Header) -> None:
+    if claimed.model.sha256 != actual.model.sha256:
+        raise CheckFailedError(
+            f"The weights differ: the certificate is for SHA-256 {claimed.model.sha256!r}, "
+            f"and those of {actual.model.source} have {actual.model.sha256!r}"
+        )
+    _require_same("The model's", *(part.model.model_dump(exclude={"source"}) for part in (claimed, actual)))
+    _require_same("The threat model's", claimed.threat_model.model_dump(), actual.threat_model.model_dump())
+    _check_bound("The Lipschitz bound", claimed.lipschitz, actual.lipschitz)
+    _require_same("The bound's number of layers", len(claimed.layers), len(actual.layers))
+    for claim, layer in zip(claimed.layers, actual.layers, strict=True):
+        _require_same(
+            "In the bound, a layer's",
+            *(part.model_dump(include={"name", "method"}) for part in (claim, layer)),
+        )
+        _check_bound(f"The bound of layer {layer.name!r}", claim.lipschitz, layer.lipschitz)
+    for claim, share in zip(
+        claimed.layers, layer_shares([layer.lipschitz for layer in claimed.layers]), strict=True
+    ):
+        _require_same(f"The share of the bound in layer {claim.name!r}", claim.share, share)
+
+
+def _check_bound(what: str, claimed: float, proven: float) -> None:
+    if not proven <= claimed <= proven * (1 + 2 * RELATIVE_SLACK):
+        raise CheckFailedError(f"{what} is given as {claimed!r}, but the proof gives {proven!r}")
+
+
+def _check_image(claim: ImageRecord, image: ImageRecord, eps: float) -> None:
+    which = f"image {image.name!r}"
+    if (claim.sha256, claim.size) != (image.sha256, image.size):
+        raise CheckFailedError(f"The pixels of {which} are not the ones that were certified")
+    _require_same(f"The true label of {which}", claim.true_label, image.true_label)
+    scale = image.original_radius / image.radius if image.radius else 1
+    for what, claimed, proven, slack in (
+        ("radius", claim.radius, image.radius, ABSOLUTE_SLACK),
+        ("original radius", claim.original_radius, image.original_radius, ABSOLUTE_SLACK * max(scale, 1)),
+    ):
+        if not max(0, proven * (1 - 2 * RELATIVE_SLACK) - 2 * slack) <= claimed <= proven:
+            raise CheckFailedError(
+                f"The {what} of {which} is given as {claimed!r}, but the proof gives {proven!r}"
+            )
+    _require_same(f"The predicted label of {which}", claim.label, image.label if claim.radius else None)
+    _require_same(f"The `certified` flag of {which}", claim.certified, claim.radius > eps)
+
+
+def _require_same(what: str, claimed: Any, found: Any) -> None:
+    if isinstance(claimed, dict):
+        for key in found:
+            _require_same(f"{what} {key}", claimed[key], found[key])
+    elif isinstance(claimed, list) and isinstance(found, list) and len(claimed) == len(found):
+        for pair in zip(claimed, found, strict=True):
+            _require_same(what, *pair)
+    elif claimed != found and not _nearly_equal(claimed, found):
+        raise CheckFailedError(f"{what} is given as {claimed!r}, but is {found!r}")
+
+
+def _nearly_equal(claimed: object, found: object) -> bool:
+    """Logarithms and quantiles differ in their last digits between libraries."""
+    return (
+        isinstance(claimed, float)
+        and isinstance(found, float)
+        and math.isclose(claimed, found, rel_tol=1e-10)
+    )

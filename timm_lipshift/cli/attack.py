@@ -1,0 +1,64 @@
+"""Run AutoAttack and a minimum-norm attack, and fail if either breaks a certificate."""
+
+import json
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..audit import Attack, Inputs
+from ..errors import CheckFailedError
+from ..models import open_model
+from ..models.base import DEFAULT_EPS
+from .options import add_model_and_data, print_warnings, radius
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_model_and_data(parser)
+    parser.add_argument("--eps", type=radius, default=DEFAULT_EPS, help="the radius (default: 36/255)")
+    parser.add_argument(
+        "--skip-certified", action="store_true", help="spare certified images from AutoAttack"
+    )
+    parser.add_argument(
+        "--output",
+        metavar="DIR",
+        type=Path,
+        default=Path("runs/attack"),
+        help="for broken certificates, and finished chunks to resume from (default: runs/attack)",
+    )
+
+
+def run(args: Namespace) -> int:
+    model = open_model(args.model).requires_grad_(False).to("cuda" if torch.cuda.is_available() else "cpu")
+    inputs = Inputs(model, args.data, args.split, args.limit, args.skip_corrupt)
+    attack = Attack(model, args.eps, args.output, args.skip_certified)
+    figures = attack.run(inputs)
+    print_warnings(inputs)
+    print(json.dumps(figures) if args.json else _describe(figures))
+    if broken := [image for image in attack.images if image.broken]:
+        raise CheckFailedError(
+            f"{len(broken)} certificate(s) broken: an adversarial example lies inside the radius. "
+            f"That of image {broken[0].name!r} is in {broken[0].broken}"
+        )
+    return 0
+
+
+def _describe(figures: dict[str, Any]) -> str:
+    clean = (
+        f" <= clean {figures['clean']:.1%}"
+        if figures["labelled"]
+        else " (no labels: predictions were attacked)"
+    )
+    attacks = ", ".join(figures["attacks"])
+    lines = [
+        f"{figures['images']:,} image(s) at l2 radius {figures['eps']:.4g}, under {attacks}",
+        f"certified {figures['vra']:.1%} <= attacked {figures['robust']:.1%}{clean}",
+        f"broken certificates: {figures['broken_certificates']}",
+    ]
+    if (tightness := figures["tightness"])["images"]:
+        lines.append(
+            f"the proven radius is {tightness['median']:.0%} of the distance to the nearest adversarial "
+            f"example found (median of {tightness['images']:,})"
+        )
+    return "\n  ".join(lines)

@@ -1,0 +1,63 @@
+"""Arguments and wording that several commands share."""
+
+import math
+import sys
+from argparse import ArgumentParser, ArgumentTypeError
+from fractions import Fraction
+
+from ..audit import Inputs
+from ..audit.records import Summary
+
+
+def add_model_and_data(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "model", metavar="MODEL", help="a timm name, hf-hub:REPO, an export or a run's folder"
+    )
+    parser.add_argument(
+        "data", metavar="DATA", help="a data set's name or path, a folder of images, or one image"
+    )
+    parser.add_argument(
+        "--split", help="train, val, test, held-out or all (default: test, else val, else all)"
+    )
+    parser.add_argument("--limit", metavar="N", type=int, help="take a seeded sample of N images")
+    parser.add_argument("--skip-corrupt", action="store_true", help="leave out files that cannot be read")
+    parser.add_argument("--json", action="store_true", help="print the summary, and nothing else, as JSON")
+
+
+def radius(text: str) -> float:
+    try:
+        top, slash, bottom = text.partition("/")
+        value = float(Fraction(float(top)) / Fraction(float(bottom) if slash else 1))
+    except (ValueError, ArithmeticError):
+        value = math.nan
+    if not value >= 0:
+        raise ArgumentTypeError(
+            f"{text!r} is not a radius: give a number, zero or more, such as 36/255 or 0.5"
+        )
+    return value
+
+
+def printable(text: str) -> str:
+    """Keep a name from moving the cursor or recolouring the terminal."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+def print_warnings(inputs: Inputs) -> None:
+    """Call it after the pass, when the skipped files are known."""
+    skipped = [f"Skipped {name}, which cannot be read" for name in inputs.samples.skipped]
+    for warning in (*inputs.samples.warnings, *skipped):
+        print(printable(warning), file=sys.stderr)
+
+
+def summary_lines(summary: Summary, lipschitz: float) -> list[str]:
+    lines = [f"{summary.images:,} image(s), proven Lipschitz bound {lipschitz:.6g}"]
+    if summary.clean is not None:
+        lines.append(f"clean accuracy {_share(summary.clean, summary.clean_interval)}")
+    for row in summary.all_radii():
+        vra = "" if row.vra is None else f", and also correct (VRA) {_share(row.vra, row.vra_interval)}"
+        lines.append(f"at l2 radius {row.eps:.4g}: certified {row.certified:.1%}{vra}")
+    return lines
+
+
+def _share(value: float, interval: list[float] | None) -> str:
+    return f"{value:.1%}" + (f" (95% interval {interval[0]:.1%} to {interval[1]:.1%})" if interval else "")

@@ -1,0 +1,23 @@
+"""Compute a certificate again, trusting nothing in it."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from ..audit import verify
+from .options import summary_lines
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE", type=Path, help="written by `lipshift certify --output`")
+    parser.add_argument("--model", help="where the model is, if not where the certificate says")
+    parser.add_argument("--data", help="where the images are, if not where the certificate says")
+
+
+def run(args: Namespace) -> int:
+    certificate = verify(args.file, args.model, args.data)
+    data = certificate.data
+    scope = f"a sample of split '{data.split}'" if data.limit else f"the whole of split '{data.split}'"
+    if data.skipped:
+        scope += f", without {len(data.skipped)} unreadable file(s)"
+    print(f"Verified {scope}:", "\n  ".join(summary_lines(certificate.summary, certificate.lipschitz)))
+    return 0
