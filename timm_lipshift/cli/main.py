@@ -5,10 +5,21 @@ import sys
 from collections.abc import Sequence
 
 from .. import __version__
-from ..errors import CertificationError, DivergenceError, InputError
-from . import demo, train
+from ..errors import CertificationError, CheckFailedError, DivergenceError, InputError
+from . import attack, certify, demo, export, generate, push, report, sweep, train, verify
 
-_COMMANDS = {"train": train, "demo": demo}
+_COMMANDS = {
+    "train": train,
+    "certify": certify,
+    "verify": verify,
+    "attack": attack,
+    "report": report,
+    "push": push,
+    "export": export,
+    "generate": generate,
+    "sweep": sweep,
+    "demo": demo,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -30,10 +41,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         return int(_COMMANDS[args.command].run(args))
     except (InputError, OSError) as error:
         return _fail(error, 2)
-    except (CertificationError, DivergenceError) as error:
+    except (CertificationError, CheckFailedError, DivergenceError) as error:
         return _fail(error, 1)
     except KeyboardInterrupt:
-        return _fail("interrupted. `lipshift train --output DIR --resume` continues from the last epoch", 130)
+        return _fail("interrupted", 130)
 
 
 def _fail(message: object, status: int) -> int:

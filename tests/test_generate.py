@@ -1,0 +1,99 @@
+"""`lipshift generate`, with a tiny diffusion model built on the spot."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import timm
+import torch
+from photos import CLASSES, make_model
+from timm.models._hub import save_for_hf
+
+from timm_lipshift.cli import main
+from timm_lipshift.data import GeneratedSet, ImageSet, load_splits
+from timm_lipshift.data.generation.labeller import Labeller
+from timm_lipshift.data.generation.run import most_confident
+from timm_lipshift.data.generation.sampler import Sampler
+
+COMMAND = "generate --diffusion ddpm --labeller model --count 15 --batch-size 8 --steps 2 --output".split()  # noqa: SIM905
+
+
+@pytest.fixture(autouse=True)
+def model(tmp_path, monkeypatch):
+    from diffusers import DDPMPipeline, DDPMScheduler, UNet2DModel
+
+    monkeypatch.chdir(tmp_path)
+    blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"], "block_out_channels": [8]}
+    unet = UNet2DModel(sample_size=8, norm_num_groups=2, layers_per_block=1, **blocks)
+    DDPMPipeline(unet, DDPMScheduler()).save_pretrained("ddpm")
+    return make_model(tmp_path / "model")
+
+
+def test_the_file_is_labelled_sorted_and_readable_by_training(model, tmp_path):
+    assert main([*COMMAND, "set.npz"]) == 0
+    file = np.load("set.npz")
+    images, labels = torch.from_numpy(file["image"]).permute(0, 3, 1, 2), file["label"].tolist()
+    assert labels == sorted(labels) == model(images / 255).argmax(1).tolist()
+    assert len(images.unique(dim=0)) == 15 and file["classes"].tolist() == CLASSES
+    provenance = json.loads(str(file["provenance"]))
+    assert (provenance["diffusion"], provenance["labeller"]) == ("ddpm", "model")
+    assert len(GeneratedSet("set.npz", like=ImageSet(images, torch.tensor(labels), tuple(CLASSES)))) == 15
+    assert not list(tmp_path.glob(".*"))
+    assert main([*COMMAND, "set.npz"]) == 2
+
+
+def test_the_most_confident_of_each_class_are_kept_as_evenly_as_they_allow():
+    labels, leads = np.array([1, 0, 1, 2, 1, 0, 0, 1]), np.array([5.0, 1, 7, 0, 6, 3, 2, 9])
+    assert most_confident(labels, leads, 5).tolist() == [5, 6, 7, 2, 3]
+
+
+def test_resumed_and_shared_runs_give_the_same_images(monkeypatch, capsys):
+    assert main([*COMMAND, "whole.npz"]) == 0
+    calls, sample = [], Sampler.__call__
+
+    def interrupted(*arguments):
+        calls.append(arguments)
+        if len(calls) == 3:
+            raise KeyboardInterrupt
+        return sample(*arguments)
+
+    monkeypatch.setattr(Sampler, "__call__", interrupted)
+    assert main([*COMMAND, "resumed.npz"]) == 130
+    assert main([*COMMAND, "resumed.npz", "--seed", "1"]) == 2 and "seed was 0" in capsys.readouterr().err
+    assert main([*COMMAND, "resumed.npz"]) == 0 and len(calls) == 5
+    launch = [
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr",
+        "127.0.0.1",
+        "--nproc-per-node",
+        "2",
+    ]
+    subprocess.run([sys.executable, *launch, "-m", "timm_lipshift", *COMMAND, "shared.npz"], check=True)
+    whole = np.load("whole.npz")["image"]
+    assert np.array_equal(np.load("resumed.npz")["image"], whole)
+    assert np.abs(np.load("shared.npz")["image"] - whole.astype(int)).max() <= 1  # threads round differently
+
+
+def test_a_head_fitted_on_a_backbone_labels_real_images_well():
+    backbone = timm.create_model("test_convnext", pretrained_cfg_overlay={"input_size": (3, 32, 32)})
+    save_for_hf(backbone, "backbone", safe_serialization=True)
+    test = load_splits("digits").test
+    labels, leads = Labeller("local-dir:backbone", "digits", torch.device("cpu"))(test.images)
+    right = labels == test.labels
+    assert right.float().mean() > 0.7 and leads[right].mean() > leads[~right].mean()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--keep", "0"], "keep"),
+        (["--labeller", "resnet18"], "--data"),
+        (["--diffusion", "model"], "diffusion model"),
+    ],
+)
+def test_bad_input_is_one_message(capsys, arguments, message):
+    assert main([*COMMAND, "set.npz", *arguments]) == 2 and message in capsys.readouterr().err

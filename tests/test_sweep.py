@@ -1,0 +1,49 @@
+import json
+
+import pytest
+
+from timm_lipshift.cli import main
+from timm_lipshift.training.sweep import load_sweep, shipped_sweeps
+
+SWEEP = "config: demo\nepochs: 1\nvary:\n  optimizer:\n    lr: [3e-3, 1e38]\n  data.flip: [false, true]\n"
+
+
+@pytest.mark.parametrize("name", shipped_sweeps())
+def test_shipped_sweeps_give_distinct_valid_configs(name):
+    runs = load_sweep(name, ["max_steps=3"])
+    assert len({run.config.model_dump_json() for run in runs}) == len(runs) >= 4
+    assert {run.config.max_steps for run in runs} == {3}
+
+
+def test_a_sweep_tabulates_resumes_and_outlives_a_diverged_run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine.yaml").write_text(SWEEP)
+    assert main(["sweep", "mine.yaml"]) == 0
+    output = tmp_path / "runs/mine"
+    kept, redone = (output / f"lr=3e-3,flip={flip}/results.json" for flip in (False, True))
+    table, written = (output / "table.md").read_text(), kept.stat().st_mtime_ns
+    assert (
+        f"{json.loads(kept.read_text())['vra']:.1%}" in table.splitlines()[2] and table.count("diverged") == 2
+    )
+    assert "lr=3e-3,flip=True" in (output / "report.html").read_text(encoding="utf-8")
+
+    redone.unlink()
+    assert main(["sweep", "mine.yaml"]) == 0 and redone.exists() and kept.stat().st_mtime_ns == written
+    assert main(["sweep", "mine.yaml", "epochs=2"]) == 2 and "epochs was 1" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("text", "overrides", "message"),
+    [
+        ("config: demo\n", [], "under `vary`"),
+        ("config: demo\nvary: {epochs: 3}", [], "list of values"),
+        ("config: demo\nvary: {epoch: [1]}", [], "Did you mean epochs"),
+        ("config: demo\nvary: {epochs: [1, 0]}", [], "epochs is 0"),
+        ("config: demo\nvary: {epochs: [1, 1]}", [], "share the folder"),
+        (SWEEP, ["data.flip=true"], "varies data.flip"),
+    ],
+)
+def test_a_bad_sweep_is_refused_before_any_run(tmp_path, capsys, text, overrides, message):
+    (tmp_path / "bad.yaml").write_text(text)
+    assert main(["sweep", str(tmp_path / "bad.yaml"), "--output", str(tmp_path / "out"), *overrides]) == 2
+    assert message in capsys.readouterr().err and not (tmp_path / "out").exists()

@@ -1,0 +1,37 @@
+"""Sample a diffusion model, label the images, and write a set for `train --generated`."""
+
+import shlex
+from argparse import ArgumentParser, Namespace
+from dataclasses import fields
+from pathlib import Path
+
+from ..data.generation import Generation, generate
+from .options import printable
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("--count", metavar="N", type=int, required=True, help="images to keep")
+    parser.add_argument("--output", metavar="FILE.npz", type=Path, required=True)
+    parser.add_argument(
+        "--data", metavar="NAME|PATH", help="real images to fit a new head on the labeller to"
+    )
+    for name, meaning in {
+        "diffusion": "an unconditional diffusers model: a Hub repo or a folder",
+        "steps": "DPM-Solver steps",
+        "labeller": "a certified model or, with --data, any pretrained timm model",
+        "keep": "the share of sampled images to keep",
+        "batch_size": "images sampled, and saved, at a time",
+        "seed": "of the noise",
+    }.items():
+        default = getattr(Generation, name)
+        flag = f"--{name.replace('_', '-')}"
+        parser.add_argument(flag, type=type(default), default=default, help=f"{meaning} (default: {default})")
+
+
+def run(args: Namespace) -> int:
+    settings = Generation(**{field.name: getattr(args, field.name) for field in fields(Generation)})
+    if counts := generate(settings, args.output):
+        fewest, most = min(counts.values()), max(counts.values())
+        print(f"Kept {settings.count:,} model-labelled images, {fewest} to {most} a class")
+        print(f"Mix them in with: lipshift train --generated {printable(shlex.quote(str(args.output)))}")
+    return 0

@@ -1,0 +1,158 @@
+"""Sample and label in chunks that survive interruption, then gather the best into one `.npz`."""
+
+import json
+import math
+import os
+import shutil
+import sys
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from tqdm.auto import tqdm
+
+from ...errors import InputError
+from ...models import weights_digest
+from .labeller import Labeller
+from .sampler import Sampler
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Generation:
+    """`count` images are kept, which are the share `keep` of those sampled."""
+
+    count: int
+    diffusion: str = "google/ddpm-cifar10-32"
+    steps: int = 12
+    labeller: str = "lipshiftv2_nano.cifar10"
+    data: str | None = None
+    keep: float = 0.5
+    batch_size: int = 64
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        for name, least in (("count", 1), ("steps", 1), ("batch_size", 1), ("seed", 0)):
+            if getattr(self, name) < least:
+                raise InputError(f"{name} must be at least {least}; got {getattr(self, name)}")
+        if not 0 < self.keep <= 1:
+            raise InputError(f"keep must be above 0 and at most 1; got {self.keep}")
+
+    @property
+    def chunk_sizes(self) -> list[int]:
+        whole, rest = divmod(math.ceil(self.count / self.keep), self.batch_size)
+        return [self.batch_size] * whole + [rest] * bool(rest)
+
+
+def generate(settings: Generation, output: str | Path) -> dict[str, int] | None:
+    """Write a generated set, and give each class's count (None on all but the main process).
+
+    Call it again to resume. Launched processes share the chunks, through the output's folder.
+    """
+    from accelerate import PartialState
+
+    output = Path(output)
+    if output.suffix != ".npz" or output.exists():
+        raise InputError(f"The output must be a new file that ends in .npz; got {output}")
+    state = PartialState(cpu=not torch.cuda.is_available())
+    sampler = Sampler(settings.diffusion, settings.steps, state.device)
+    labeller = Labeller(settings.labeller, settings.data, state.device)
+    provenance = {
+        "format_version": FORMAT,
+        "labels": "model-labelled",
+        **asdict(settings),
+        "diffusion_sha256": weights_digest(sampler.unet),
+        "labeller_sha256": weights_digest(labeller.model),
+    }
+    folder = output.with_name(f".{output.name}.chunks")
+    with state.main_process_first():
+        _claim(folder, provenance)
+    sizes = settings.chunk_sizes
+    paths = [folder / f"{index}.npz" for index in range(len(sizes))]
+    mine = range(state.process_index, len(sizes), state.num_processes)
+    missing = [index for index in mine if not paths[index].exists()]
+    done = len(mine) - len(missing)
+    for index in tqdm(
+        missing, "Sampling", len(mine), initial=done, unit="batch", disable=not state.is_main_process
+    ):
+        images = sampler(
+            sizes[index], int(np.random.SeedSequence([settings.seed, index]).generate_state(1)[0])
+        )
+        labels, leads = labeller(images)
+        _save(
+            paths[index], image=images.permute(0, 2, 3, 1).numpy(), label=labels.numpy(), lead=leads.numpy()
+        )
+    state.wait_for_everyone()
+    if not state.is_main_process:
+        return None
+    labels = _gather(paths, settings.count, output, sampler.shape, labeller.classes, provenance)
+    shutil.rmtree(folder)
+    counts = dict(
+        zip(labeller.classes, np.bincount(labels, minlength=len(labeller.classes)).tolist(), strict=True)
+    )
+    if min(counts.values()) < settings.count // len(counts):
+        print(
+            "Some classes were sampled too rarely for an even set. A lower --keep gives more", file=sys.stderr
+        )
+    return counts
+
+
+def most_confident(labels: np.ndarray, leads: np.ndarray, count: int) -> np.ndarray:
+    """Choose each class's best, then each one's second best, and so on. Give their indices, by class."""
+    by_class = np.lexsort((-leads, labels))
+    ranks = np.arange(len(labels)) - np.searchsorted(labels[by_class], labels[by_class])
+    return by_class[np.sort(np.argsort(ranks, kind="stable")[:count])]
+
+
+def _claim(folder: Path, provenance: dict[str, Any]) -> None:
+    record = folder / "settings.json"
+    if not record.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        record.with_suffix(".partial").write_text(json.dumps(provenance))
+        record.with_suffix(".partial").replace(record)
+    earlier = json.loads(record.read_text())
+    if changed := [
+        f"{key} was {earlier.get(key)!r}" for key in provenance if earlier.get(key) != provenance[key]
+    ]:
+        raise InputError(f"Cannot resume with other settings: {'; '.join(changed)}. Or delete {folder}")
+
+
+def _gather(
+    paths: list[Path],
+    count: int,
+    output: Path,
+    shape: tuple[int, ...],
+    classes: tuple[str, ...],
+    provenance: dict[str, Any],
+) -> np.ndarray:
+    labels, leads = (np.concatenate([np.load(path)[key] for path in paths]) for key in ("label", "lead"))
+    chosen = most_confident(labels, leads, count)
+    places = np.full(len(labels), -1)
+    places[chosen] = np.arange(count)
+    # Millions of images do not fit in memory.
+    images = np.memmap(paths[0].with_name("images"), np.uint8, "w+", shape=(count, *shape[1:], shape[0]))
+    start = 0
+    for path in paths:
+        chunk = np.load(path)["image"]
+        here, start = places[start : start + len(chunk)], start + len(chunk)
+        images[here[here >= 0]] = chunk[here >= 0]
+    _save(
+        output,
+        image=images,
+        label=labels[chosen],
+        classes=np.array(classes),
+        provenance=json.dumps(provenance),
+    )
+    return labels[chosen]
+
+
+def _save(path: Path, **arrays: Any) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    with partial.open("wb") as file:
+        np.savez(file, **arrays)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)

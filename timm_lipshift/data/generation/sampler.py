@@ -1,0 +1,39 @@
+"""Sample an unconditional diffusion model in few steps."""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ...errors import InputError
+
+
+class Sampler:
+    """A diffusers `DDPMPipeline`, from the Hub or a folder, run with DPM-Solver++ (Lu et al. 2022)."""
+
+    def __init__(self, source: str, steps: int, device: torch.device) -> None:
+        try:
+            from diffusers import DDPMPipeline, DPMSolverMultistepScheduler
+        except ImportError:
+            raise InputError("diffusers is not installed: pip install 'timm-lipshift[generate]'") from None
+        try:
+            pipeline = DDPMPipeline.from_pretrained(Path(source) if Path(source).is_dir() else source)
+            self.scheduler = DPMSolverMultistepScheduler.from_config(pipeline.scheduler.config)
+        except Exception as error:  # diffusers and the Hub client each raise their own kinds
+            raise InputError(f"Cannot load the diffusion model {source}: {error}") from error
+        self.unet, self.steps, self.device = pipeline.unet.to(device).eval(), steps, device
+        side = self.unet.config.sample_size
+        self.shape = (self.unet.config.in_channels, *((side, side) if isinstance(side, int) else side))
+        if self.shape[0] not in (1, 3):
+            raise InputError(f"{source} samples {self.shape[0]} channels; only grey or colour pixels will do")
+
+    @torch.no_grad()
+    def __call__(self, count: int, seed: int) -> Tensor:
+        """Give uint8 NCHW images, on the CPU."""
+        x = torch.randn(count, *self.shape, generator=torch.Generator().manual_seed(seed)).to(self.device)
+        self.scheduler.set_timesteps(self.steps)
+        for time in self.scheduler.timesteps:
+            x = self.scheduler.step(self.unet(x, time).sample, time, x).prev_sample
+        if not x.isfinite().all():
+            raise InputError("The diffusion model gave values that are not finite; try more --steps")
+        return ((x.clamp(-1, 1) + 1) * 127.5).round().to("cpu", torch.uint8)
