@@ -12,12 +12,14 @@ import random
 import shutil
 import sys
 import tempfile
+import threading
 import time
 from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from tqdm import tqdm
 
 # Forking from a process that has imported these saves seconds at each start.
 CONTEXT = multiprocessing.get_context("forkserver")
@@ -36,6 +38,7 @@ FAMILIES = (
 def lipshift(arguments: list[str], log: Path) -> None:
     from timm_lipshift.cli import main
 
+    tqdm.set_lock(threading.RLock())  # its default is a semaphore, which a killed process leaks
     with log.open("a") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)

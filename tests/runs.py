@@ -5,9 +5,11 @@ import multiprocessing
 import os
 import socket
 import sys
+import threading
 
 import torch
 from safetensors.torch import load_file
+from tqdm import tqdm
 
 from timm_lipshift.cli import main
 from timm_lipshift.training.loop import Trainer
@@ -98,6 +100,7 @@ def _lipshift(command, rank, environment, log, setup):
         environment |= {"RANK": rank, "LOCAL_RANK": rank}
     os.environ.update({key: str(value) for key, value in environment.items()}, OMP_NUM_THREADS="1")
     torch.set_num_threads(1)
+    tqdm.set_lock(threading.RLock())  # its default is a semaphore, which a killed process leaks
     with log.open("w") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)

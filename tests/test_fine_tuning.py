@@ -15,7 +15,6 @@ from timm_lipshift.cli import main
 from timm_lipshift.data import load_splits
 from timm_lipshift.hub import export_model
 from timm_lipshift.models import class_names, open_model, weights_digest
-from timm_lipshift.models.shipped import SHIPPED
 from timm_lipshift.training import load_config
 from timm_lipshift.training.loop import Trainer
 from timm_lipshift.training.run import prepare
@@ -104,7 +103,6 @@ def test_weights_that_are_not_orthogonal_take_adamw_and_resting_blocks_wake(pari
     assert "not orthogonal" in capsys.readouterr().err
 
 
-@pytest.mark.skipif(not SHIPPED["lipshiftv2_nano.cifar10"].path.exists(), reason="needs the shipped weights")
 def test_a_shipped_tag_is_fine_tuned_and_its_bare_name_is_not(parity, tmp_path):
     shipped = timm.create_model("lipshiftv2_nano.cifar10", pretrained=True).stages[0][0].conv.weight
     tuned = start("lipshiftv2_nano.cifar10", parity, tmp_path)

@@ -33,6 +33,7 @@ def test_two_processes_match_one(tmp_path, family, accumulation, setup):
     assert main(tiny(one, *more, family=family)) == 0
     statuses, shown = in_processes([tiny(two, *more, family=family)] * 2, tmp_path, setup)
     assert statuses == [0, 0], shown
+    assert "UserWarning" not in shown[0]
     assert "2 x cpu" in shown[0] and "VRA" in shown[0] and "VRA" not in shown[1]
     torch.testing.assert_close(weights(two), weights(one), atol=1e-5, rtol=0)
     assert losses(two) == pytest.approx(losses(one), rel=1e-5)

@@ -4,6 +4,7 @@ import ctypes
 import logging
 import os
 import platform
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -88,6 +89,8 @@ def start(config: TrainConfig, choices: Choices, output: Path) -> Accelerator:
             f"batch_size ({config.batch_size}) must divide among {processes} processes "
             f"times {config.accumulation} accumulation steps"
         )
+    if processes > 1:  # the gradient of a 1x1 kernel differs only in the strides of its sides of length 1
+        warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
     torch.set_num_threads(choices["threads"])
     if on_cpu:
         keep_freed_memory()
