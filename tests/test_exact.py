@@ -136,3 +136,15 @@ def test_a_layer_that_rounds_and_gives_no_worst_case_is_refused(model):
     assert model.certify(torch.rand(3, 8, 8)).radius > 0
     with pytest.raises(CertificationError, match=r"stem\.third.*worst_case"):
         model.certify(torch.rand(3, 8, 8), exact=True)
+
+
+def test_a_weight_that_was_never_registered_is_widened_too():
+    model, x = small_model("lipshift"), torch.rand(4, 3, 8, 8)
+    gain = model.head.norm.weight.data.half()
+    model.head.norm.weight.data = gain.float()
+    expected = model.certify(x, exact=True).radius
+    del model.head.norm.weight
+    model.head.norm.weight = gain
+    assert torch.equal(model.certify(x, exact=True).radius, expected)
+    with pytest.raises(CertificationError, match="float16"):
+        model.certify(x)

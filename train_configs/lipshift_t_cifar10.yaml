@@ -30,5 +30,5 @@ optimizer:
   final_lr_share: 0
 estimate:
   vectors: 4
-epochs: 8
+epochs: 6
 batch_size: 256

@@ -21,6 +21,6 @@ optimizer:
   schedule: linear
   hold: 0.3
   final_lr_share: 0
-epochs: 11
+epochs: 9
 batch_size: 512
 prove_every: 10

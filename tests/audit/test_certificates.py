@@ -11,6 +11,7 @@ from photos import CLASSES, make_model, make_photos
 from PIL import Image
 from scipy.stats import binomtest
 
+from timm_lipshift.audit.figures import bound_text, radius_text, share_text
 from timm_lipshift.audit.tally import confidence_interval
 from timm_lipshift.cli import main
 from timm_lipshift.hub import export_model
@@ -91,6 +92,8 @@ def test_an_honest_file_passes_moved_reformatted_and_on_other_threads(tmp_path):
         (["summary", "other_radii", 0, "vra"], lambda vra: vra + 0.001, "summary's other_radii vra"),
         (["threat_model", "norm"], lambda norm: "linf", "threat model's norm"),
         (["model", "classes"], lambda names: names[::-1], "model's classes"),
+        (["model", "arguments", "activation"], lambda name: "maxmin", "model's arguments activation"),
+        (["model", "arguments"], lambda arguments: {}, "model's arguments"),
         (["data", "sha256"], lambda digest: "0" * 64, "data's sha256"),
         (["data", "skipped"], lambda names: ["hard.png"], "data's skipped"),
     ],
@@ -205,3 +208,20 @@ def test_a_bad_radius_is_refused(capsys, eps):
     with pytest.raises(SystemExit, match="2"):
         main(["certify", "model", "photos", f"--eps={eps}"])
     assert "not a radius" in capsys.readouterr().err
+
+
+def test_printed_figures_never_claim_more():
+    assert (bound_text(1.000004), radius_text(36 / 255), share_text(0.9996)) == ("1.00001", "0.1411", "99.9%")
+    assert (bound_text(2.0), radius_text(0.3), share_text(0.29)) == ("2", "0.3", "29.0%")
+
+
+@pytest.mark.parametrize("margin", [2e-12, 4e-12, 6e-12, 1e-11])
+def test_an_honest_near_tie_in_a_large_image_passes(model, margin):
+    model.head.fc.weight.data[1] = model.head.fc.weight.data[0] * -1
+    for name, tensor in model.state_dict().items():  # mid-grey then gives the biases as logits
+        if name.endswith(("bias", "running_mean")):
+            tensor.zero_()
+    model.head.fc.bias.data = torch.tensor([2 * margin, 0, -9])
+    export_model(model, "model", CLASSES)
+    np.savez("grey.npz", image=np.full((1, 256, 256, 3), 0.5))
+    assert main(["certify", "model", "grey.npz", "--output", "c.json"]) == main(["verify", "c.json"]) == 0

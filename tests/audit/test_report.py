@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 from photos import CLASSES, make_model, make_photos
 
+from timm_lipshift.audit.figures import share_text
 from timm_lipshift.cli import main
 
 BROWSER = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
@@ -35,7 +36,9 @@ def test_in_a_browser(tmp_path, certificate):
         first = page.locator("section").first
         assert first.locator(".classes td:first-child").all_inner_texts() == CLASSES
         assert first.locator("h2").inner_text() == "<i>" and page.locator("b").count() == 0
-        assert f"{certificate['summary']['vra']:.1%}" in page.locator("#summary tbody tr").first.inner_text()
+        assert (
+            share_text(certificate["summary"]["vra"]) in page.locator("#summary tbody tr").first.inner_text()
+        )
         assert [chart.locator("polyline").count() for chart in page.locator(".chart").all()] == [2, 2, 2, 1]
         assert page.evaluate("[...document.images].map(image => image.naturalWidth)") == [8] * 32
         assert page.evaluate("document.documentElement.scrollWidth") <= 400
@@ -54,7 +57,7 @@ def test_names_stay_text_and_missing_images_are_said_to_be_missing(tmp_path):
 def test_a_runs_figures_are_those_of_its_results(tmp_path):
     assert main(["report", str(OLD_RUN)]) == 0
     clean = json.loads((OLD_RUN / "results.json").read_text())["clean"]
-    assert f"{clean:.1%}" in (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert share_text(clean) in (tmp_path / "report.html").read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize(

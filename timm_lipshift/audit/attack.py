@@ -59,6 +59,7 @@ class Attack:
         label, radius, certified = self.model.certify(x, self.eps, exact=True)
         pairs = zip(batch, label.tolist(), strict=True)
         correct = torch.tensor([item.true_label in (None, own) for item, own in pairs], device=x.device)
+        correct &= radius > 0  # a tie counts as wrong, as in a certificate
         found = self._examples(x, label, correct & ~certified if self.skip_certified else correct)
         images = [
             AttackedImage(item.name, int(label[i]), bool(correct[i]), float(radius[i]), bool(correct[i]))

@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 from .. import __version__
 from ..bounds import product_up
 from ..errors import InputError
-from ..models import class_names, open_model, timm_name, weights_digest
+from ..models import class_names, open_model, shape_of, timm_name, weights_digest
 from ..models.base import DEFAULT_EPS
 from . import records
 from .inputs import Inputs
@@ -105,6 +105,7 @@ class Certification:
             model=records.ModelRecord(
                 source=source,
                 architecture=model.pretrained_cfg["architecture"],  # type: ignore[index, arg-type]
+                arguments=shape_of(model),
                 sha256=weights_digest(model),
                 classes=list(class_names(model)),
             ),

@@ -52,7 +52,7 @@ class Inputs:
 
     def __iter__(self) -> Iterator[Input]:
         for sample in self._chosen():
-            image_map = _image_map(tuple(sample.pixels.shape), self.size)
+            image_map = map_between(tuple(sample.pixels.shape), self.size)
             yield Input(
                 sample.name, pixel_digest(sample.pixels), sample.label, image_map, image_map(sample.pixels)
             )
@@ -74,7 +74,7 @@ class Inputs:
         return (sample for index, sample in enumerate(self.samples) if index in chosen)
 
 
-_image_map = lru_cache(maxsize=32)(ImageMap)
+map_between = lru_cache(maxsize=32)(ImageMap)
 
 
 def pixel_digest(pixels: Tensor) -> str:

@@ -29,6 +29,8 @@ class ThreatModel(Record):
 class ModelRecord(Record):
     source: str
     architecture: str
+    arguments: dict[str, int | str | list[int]]
+    """The weights alone do not fix the network: an activation has none."""
     sha256: str
     classes: list[str]
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from ..errors import CertificationError, CheckFailedError
 from .certification import ABSOLUTE_SLACK, RELATIVE_SLACK, Certification, layer_shares
+from .inputs import map_between
 from .records import CertificateFile, Header, ImageRecord, read_certificate
 from .tally import Tally
 
@@ -46,7 +47,7 @@ def verify(
             raise CheckFailedError(
                 f"The image {name!r} is missing from the data, unreadable, repeated or out of order"
             )
-        _check_image(claim, image, radii[0])
+        _check_image(claim, image, radii[0], actual.inputs.size)
         tally.add(claim)
     found = actual.footer().data.model_dump(exclude={"source"})
     _require_same("The data's", claimed.data.model_dump(exclude={"source"}), found)
@@ -81,12 +82,12 @@ def _check_bound(what: str, claimed: float, proven: float) -> None:
         raise CheckFailedError(f"{what} is given as {claimed!r}, but the proof gives {proven!r}")
 
 
-def _check_image(claim: ImageRecord, image: ImageRecord, eps: float) -> None:
+def _check_image(claim: ImageRecord, image: ImageRecord, eps: float, input_size: tuple[int, ...]) -> None:
     which = f"image {image.name!r}"
     if (claim.sha256, claim.size) != (image.sha256, image.size):
         raise CheckFailedError(f"The pixels of {which} are not the ones that were certified")
     _require_same(f"The true label of {which}", claim.true_label, image.true_label)
-    scale = image.original_radius / image.radius if image.radius else 1
+    scale = 1 / map_between(tuple(image.size), input_size).norm
     for what, claimed, proven, slack in (
         ("radius", claim.radius, image.radius, ABSOLUTE_SLACK),
         ("original radius", claim.original_radius, image.original_radius, ABSOLUTE_SLACK * max(scale, 1)),
@@ -100,7 +101,7 @@ def _check_image(claim: ImageRecord, image: ImageRecord, eps: float) -> None:
 
 
 def _require_same(what: str, claimed: Any, found: Any) -> None:
-    if isinstance(claimed, dict):
+    if isinstance(claimed, dict) and isinstance(found, dict) and claimed.keys() == found.keys():
         for key in found:
             _require_same(f"{what} {key}", claimed[key], found[key])
     elif isinstance(claimed, list) and isinstance(found, list) and len(claimed) == len(found):

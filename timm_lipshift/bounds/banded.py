@@ -3,6 +3,7 @@
 import math
 from itertools import product
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -86,7 +87,8 @@ def _lanczos(kernel: Tensor, height: int, width: int) -> float:
     matrix, order = kernel.flatten(1), kernel.shape[1] * height * width
     steps = min(order, 200)
     basis, tridiagonal = kernel.new_zeros(steps, order), kernel.new_zeros(steps + 1, steps + 1)
-    vector = torch.randn(order, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    # The bound's last digits follow the start, and of all random streams only raw bits never change.
+    vector = torch.from_numpy(np.random.PCG64(0).random_raw(order) / 2.0**63 - 1)
     proposal = 0.0
 
     def image(vector: Tensor) -> Tensor:

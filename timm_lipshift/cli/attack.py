@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ..audit import Attack, Inputs
+from ..audit.figures import radius_text, share_text
 from ..errors import CheckFailedError
 from ..models import open_model
 from ..models.base import DEFAULT_EPS
@@ -46,14 +47,14 @@ def run(args: Namespace) -> int:
 
 def _describe(figures: dict[str, Any]) -> str:
     clean = (
-        f" <= clean {figures['clean']:.1%}"
+        f" <= clean {share_text(figures['clean'])}"
         if figures["labelled"]
         else " (no labels: predictions were attacked)"
     )
     attacks = ", ".join(figures["attacks"])
     lines = [
-        f"{figures['images']:,} image(s) at l2 radius {figures['eps']:.4g}, under {attacks}",
-        f"certified {figures['vra']:.1%} <= attacked {figures['robust']:.1%}{clean}",
+        f"{figures['images']:,} image(s) at l2 radius {radius_text(figures['eps'])}, under {attacks}",
+        f"certified {share_text(figures['vra'])} <= attacked {share_text(figures['robust'])}{clean}",
         f"broken certificates: {figures['broken_certificates']}",
     ]
     if (tightness := figures["tightness"])["images"]:

@@ -1,13 +1,13 @@
 """Certify a data set, a folder or one image, and write a certificate that anyone can verify."""
 
 import json
-import math
 from argparse import ArgumentParser, Namespace
 from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 
 from ..audit import Certification, write_certificate
+from ..audit.figures import radius_text
 from ..audit.records import ImageRecord
 from ..audit.writers import check_output
 from ..models.base import DEFAULT_EPS
@@ -69,11 +69,7 @@ def _describe(image: ImageRecord, classes: list[str], input_size: list[int]) -> 
     line = f"{image.name}: {'a tie' if image.label is None else classes[image.label]}"
     if image.true_label not in (None, image.label):
         line += f" (labelled {classes[image.true_label or 0]})"
-    line += f", radius {_rounded_down(image.radius)}"
+    line += f", radius {radius_text(image.radius)}"
     if image.size != input_size:
-        line += f" ({_rounded_down(image.original_radius)} in the file's own pixels)"
+        line += f" ({radius_text(image.original_radius)} in the file's own pixels)"
     return f"{line}, {'certified' if image.certified else 'not certified'}"
-
-
-def _rounded_down(value: float) -> str:
-    return f"{math.floor(value * 1e4) / 1e4:.4f}"

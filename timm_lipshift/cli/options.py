@@ -6,6 +6,7 @@ from argparse import ArgumentParser, ArgumentTypeError
 from fractions import Fraction
 
 from ..audit import Inputs
+from ..audit.figures import bound_text, radius_text, share_text
 from ..audit.records import Summary
 
 
@@ -50,14 +51,14 @@ def print_warnings(inputs: Inputs) -> None:
 
 
 def summary_lines(summary: Summary, lipschitz: float) -> list[str]:
-    lines = [f"{summary.images:,} image(s), proven Lipschitz bound {lipschitz:.6g}"]
+    lines = [f"{summary.images:,} image(s), proven Lipschitz bound {bound_text(lipschitz)}"]
     if summary.clean is not None:
         lines.append(f"clean accuracy {_share(summary.clean, summary.clean_interval)}")
     for row in summary.all_radii():
         vra = "" if row.vra is None else f", and also correct (VRA) {_share(row.vra, row.vra_interval)}"
-        lines.append(f"at l2 radius {row.eps:.4g}: certified {row.certified:.1%}{vra}")
+        lines.append(f"at l2 radius {radius_text(row.eps)}: certified {share_text(row.certified)}{vra}")
     return lines
 
 
 def _share(value: float, interval: list[float] | None) -> str:
-    return f"{value:.1%}" + (f" (95% interval {interval[0]:.1%} to {interval[1]:.1%})" if interval else "")
+    return share_text(value) + (f" (95% interval {interval[0]:.1%} to {interval[1]:.1%})" if interval else "")

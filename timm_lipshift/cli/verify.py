@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from ..audit import verify
-from .options import summary_lines
+from .options import printable, summary_lines
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -20,4 +20,11 @@ def run(args: Namespace) -> int:
     if data.skipped:
         scope += f", without {len(data.skipped)} unreadable file(s)"
     print(f"Verified {scope}:", "\n  ".join(summary_lines(certificate.summary, certificate.lipschitz)))
+    model = certificate.model
+    for line in (
+        f"model {args.model or model.source}: {model.architecture} with {model.arguments}",
+        f"weights' SHA-256 {model.sha256}",
+        f"data {args.data or data.source}, SHA-256 {data.sha256}",
+    ):
+        print(f"  {printable(line)}")
     return 0

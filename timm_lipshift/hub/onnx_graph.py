@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from .. import __version__
 from ..errors import InputError
-from ..models import CertifiedModel, class_names, weights_digest
+from ..models import CertifiedModel, class_names, shape_of, weights_digest
 from ..models.certifier import Certifier
 from ..models.inference import strict_inference
 from ..models.lipshift import Block
@@ -81,6 +81,7 @@ def build_graph(model: CertifiedModel) -> "ModelProto":
         class_names=json.dumps(class_names(model)),
         input_size=json.dumps(size),
         lipschitz=repr(model.lipschitz_constant()),
+        arguments=json.dumps(shape_of(model)),
         weights_sha256=weights_digest(model),
         threat_model="l2 over [0, 1] pixels",
         timm_lipshift=__version__,

@@ -3,7 +3,7 @@
 from .base import CertifiedModel
 from .lipshift import LipShiFT
 from .lipshiftv2 import LipShiFTv2
-from .loading import class_names, open_model, timm_name, weights_digest
+from .loading import class_names, open_model, shape_of, timm_name, weights_digest
 
 __all__ = [
     "CertifiedModel",
@@ -11,6 +11,7 @@ __all__ = [
     "LipShiFTv2",
     "class_names",
     "open_model",
+    "shape_of",
     "timm_name",
     "weights_digest",
 ]

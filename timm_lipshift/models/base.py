@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from ..bounds import Certificate
 from ..errors import CertificationError, InputError
 from ..layers import LayerBound, LipschitzSequential, NormalizedHead
-from ..layers.audit import audit
+from ..layers.audit import audit, tensors_of
 from ..layers.base import Size, as_size
 from ..layers.container import Step, prove_steps, steps_of, total_bound
 from .certifier import Certifier
@@ -130,7 +130,12 @@ class CertifiedModel(nn.Module):
         return size
 
     def _reference_weight(self) -> Tensor:
-        dtypes = {weight.dtype for weight in self.parameters()}
+        dtypes = {
+            weight.dtype
+            for part in self.modules()
+            for weight in tensors_of(part).values()
+            if weight.is_floating_point()
+        }
         if dtypes not in ({torch.float32}, {torch.float64}):
             raise CertificationError(
                 f"Cannot certify a model that computes in {' and '.join(sorted(map(str, dtypes)))}: "

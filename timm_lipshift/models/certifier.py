@@ -73,11 +73,13 @@ class Certifier:
         for bound, rounding in zip(self.bounds, self.roundings[:-1], strict=True):
             # A copy's own error so far, and the image's, both add to the norm that the copy rounds at.
             gain = bound.lipschitz + 2 * rounding.slope
-            error, growth = error * gain + rounding.floor, growth * gain
             if rounding.floor or rounding.slope:
                 norm = next(columns)
-                error, growth = error + rounding.slope * norm, growth + rounding.slope * reach
-                room = room.minimum(_room_before_overflow(rounding, norm, reach))
+                room = room.minimum(_room_before_overflow(rounding, norm + 2 * error, reach + growth))
+                error = error * gain + rounding.slope * norm + rounding.floor
+            else:
+                error = error * gain
+            growth = growth * gain + rounding.slope * reach
             reach = product_up([reach, bound.lipschitz])
 
         rounding, norm = self.roundings[-1], next(columns)
@@ -86,7 +88,9 @@ class Certifier:
         rates = self.margin_lipschitz[label] + head * growth + 2 * rounding.slope * reach
         # Twice the error: once for the image, once for its perturbed copy.
         radius = certified_radius(logits, label, rates, 2 * margin_error)
-        return label, radius.minimum(room).minimum(_room_before_overflow(rounding, norm, reach))
+        return label, radius.minimum(room).minimum(
+            _room_before_overflow(rounding, norm + 2 * error, reach + growth)
+        )
 
     def _run_at_any_scale(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
         logits, norms = self.run(pixels)
@@ -96,7 +100,15 @@ class Certifier:
 
 
 def _in_float64(name: str, layer: nn.Module) -> nn.Module:
-    return remembered(layer, name, "float64", lambda _: deepcopy(layer).cpu().double().eval())
+    def widened(_: object) -> nn.Module:
+        copy = deepcopy(layer).cpu().double().eval()
+        for part in copy.modules():  # `double` passes over tensors that were never registered
+            for key, value in vars(part).items():
+                if isinstance(value, Tensor):
+                    vars(part)[key] = value.cpu().double() if value.is_floating_point() else value.cpu()
+        return copy
+
+    return remembered(layer, name, "float64", widened)
 
 
 def _worst_case(bound: LayerBound) -> WorstCase:

@@ -52,6 +52,12 @@ def class_names(model: CertifiedModel) -> tuple[str, ...]:
     return tuple(map(str, names if names and len(names) == model.num_classes else range(model.num_classes)))
 
 
+def shape_of(model: CertifiedModel) -> dict[str, Any]:
+    """Give the arguments that, with the weights, fix what a model from `timm.create_model` computes."""
+    recorded: Any = model._model_args
+    return json.loads(json.dumps({name: recorded[name] for name in model.shape_arguments}))
+
+
 def weights_digest(model: torch.nn.Module) -> str:
     """Give the SHA-256 of the weights as loaded, so that it does not depend on how a file stored them."""
     digest = hashlib.sha256()

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 from jinja2 import Environment, StrictUndefined
 
+from ..figures import bound_text, radius_text, share_text
 from ..writers import replacing, require_replaceable
 from .charts import Chart, Line
 from .subjects import Subject, load_subject
@@ -26,7 +27,7 @@ def write_report(sources: Sequence[str | Path], output: str | Path, data: str | 
     environment = Environment(
         autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters |= {"percent": _percent, "down": lambda value: f"{math.floor(value * 1e3) / 1e3:.3f}"}
+    environment.filters |= {"percent": _percent, "bound": bound_text, "radius": radius_text}
     template = environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
     charts = [_radius_chart(subjects), _bound_chart(subjects), *_training_charts(subjects)]
     with replacing(Path(output)) as file:
@@ -34,7 +35,7 @@ def write_report(sources: Sequence[str | Path], output: str | Path, data: str | 
 
 
 def _percent(value: float | None) -> str:
-    return "–" if value is None else f"{value:.1%}"
+    return "–" if value is None else share_text(value)
 
 
 def _radius_chart(subjects: list[Subject]) -> Chart:

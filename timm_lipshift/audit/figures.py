@@ -1,0 +1,19 @@
+"""Write proven figures so that rounding never strengthens their claim."""
+
+from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal
+
+
+def bound_text(bound: float) -> str:
+    return _significant(bound, 6, ROUND_CEILING)
+
+
+def radius_text(radius: float) -> str:
+    return _significant(radius, 4, ROUND_FLOOR)
+
+
+def share_text(share: float) -> str:
+    return f"{(Decimal(repr(share)) * 100).quantize(Decimal('0.1'), ROUND_FLOOR)}%"
+
+
+def _significant(value: float, digits: int, rounding: str) -> str:
+    return f"{float(Context(digits, rounding).create_decimal(repr(value))):.{digits}g}"
