@@ -13,8 +13,9 @@ from typing import Any
 import timm
 import torch
 
-from timm_lipshift.audit import evaluate
-from timm_lipshift.data import ImageSet
+from timm_lipshift.audit import Certification, evaluate, verify, write_certificate
+from timm_lipshift.data import ImageSet, load_splits
+from timm_lipshift.models import open_model
 from timm_lipshift.training import load_config
 from timm_lipshift.training.run import prepare
 from timm_lipshift.training.runtime import forward_flops
@@ -62,8 +63,9 @@ def training(args: argparse.Namespace) -> None:
 
 
 def proof(args: argparse.Namespace) -> None:
-    model: Any = timm.create_model(args.name).eval()
-    for weight in model.parameters():  # nothing at its tidy starting value
+    is_shipped = "." in args.name
+    model: Any = timm.create_model(args.name, pretrained=is_shipped).eval()
+    for weight in () if is_shipped else model.parameters():  # nothing at its tidy starting value
         weight.data += 0.1 * weight.data.abs().mean() * torch.randn_like(weight)
     x = torch.rand(500, 3, 32, 32)
     started = time.perf_counter()
@@ -83,8 +85,31 @@ def scaling(args: argparse.Namespace) -> None:
         print(f"{size} images: {time.perf_counter() - started:.2f} s, peak {peak_gigabytes():.3f} GB")
 
 
+def certificate(args: argparse.Namespace) -> None:
+    """Each call loads the model anew, so each proves anew. Only the plain pass has its images in memory."""
+    images = load_splits(args.data, validation_fraction=0).test.images
+
+    @torch.no_grad()
+    def plain() -> None:
+        model = open_model(args.name)
+        model.lipschitz_constant()
+        for chunk in images.split(128):
+            model(chunk / 255)
+
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "certificate.json"
+        base, certify, check = alternating(
+            plain,
+            lambda: write_certificate(Certification(args.name, args.data), path),
+            lambda: verify(path),
+            rounds=args.rounds,
+        )
+    print(f"{len(images)} images: certify {certify / base:.2f} x, verify {check / base:.2f} x")
+    print(f"against a float32 pass and one proof, {base:.1f} s")
+
+
 def main() -> None:
-    measurements = {"training": training, "proof": proof, "scaling": scaling}
+    measurements = {"training": training, "proof": proof, "scaling": scaling, "certificate": certificate}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("measurement", choices=measurements)
     parser.add_argument("name", help="a model, or for `training` a recipe")

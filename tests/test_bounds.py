@@ -103,7 +103,7 @@ def test_a_kernel_that_power_iteration_from_ones_cannot_see(side):
 
 
 def test_a_kernel_that_our_own_fixed_start_cannot_see():
-    start = torch.randn(3, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    start = banded._start(3)
     hidden = F.normalize(torch.linalg.cross(start, torch.ones(3).double()), dim=0)
     kernel = F.pad((torch.eye(3) + 6 * hidden.outer(hidden))[:, :, None, None], (1, 1, 1, 1))
     assert banded._lanczos(kernel, 1, 1) == pytest.approx(1)

@@ -12,7 +12,7 @@ def test_the_python_snippets_run_after_the_demo(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert main(["demo", "epochs=1"]) == 0
     names = {}
-    for page in [ROOT / "README.md", ROOT / "docs/models.md"]:
+    for page in [ROOT / "README.md", ROOT / "docs/models.md", ROOT / "docs/certificates.md"]:
         for snippet in re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL):
             exec(snippet, names)
     assert names["cert"].radius.shape == (4,) and (tmp_path / "my-model/config.json").exists()

@@ -14,7 +14,7 @@ from timm_lipshift.bounds import Rounding
 from timm_lipshift.layers import LayerBound, LipschitzLayer, provable
 
 TINY = {
-    "lipshift": {"embed_dim": 4, "shift_divisions": 4},
+    "lipshift": {"embed_dim": 6, "shift_divisions": 6},
     "lipshiftv2": {"widths": (8, 8), "shift_divisions": 8},
 }
 

@@ -82,13 +82,17 @@ class _BandedGram:
         return self.products[left, right]
 
 
+def _start(order: int) -> Tensor:
+    """The bound's last digits follow the start, and of all random streams only raw bits never change."""
+    return torch.from_numpy(np.random.PCG64(0).random_raw(order) / 2.0**63 - 1)
+
+
 def _lanczos(kernel: Tensor, height: int, width: int) -> float:
     """Propose the squared norm. A poor proposal costs more factorisations, and nothing else."""
     matrix, order = kernel.flatten(1), kernel.shape[1] * height * width
     steps = min(order, 200)
     basis, tridiagonal = kernel.new_zeros(steps, order), kernel.new_zeros(steps + 1, steps + 1)
-    # The bound's last digits follow the start, and of all random streams only raw bits never change.
-    vector = torch.from_numpy(np.random.PCG64(0).random_raw(order) / 2.0**63 - 1)
+    vector = _start(order)
     proposal = 0.0
 
     def image(vector: Tensor) -> Tensor:

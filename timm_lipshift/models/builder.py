@@ -40,7 +40,7 @@ def default_cfg(first_conv: str, pool_size: tuple[int, int]) -> dict[str, Any]:
 def variant_cfgs(variants: Sequence[str], first_conv: str, pool_size: tuple[int, int]) -> Any:
     """Give each variant its shipped tags, the default first, and the tag `untrained`."""
     base = default_cfg(first_conv, pool_size)
-    shipped = {
+    shipped: dict[str, Any] = {
         name: base | entry.pretrained_cfg()
         for name, entry in SHIPPED.items()
         if name.partition(".")[0] in variants

@@ -88,10 +88,10 @@ def generate(settings: Generation, output: str | Path) -> dict[str, int] | None:
     state.wait_for_everyone()
     if not state.is_main_process:
         return None
-    labels = _gather(paths, settings.count, output, sampler.shape, labeller.classes, provenance)
+    kept = _gather(paths, settings.count, output, sampler.shape, labeller.classes, provenance)
     shutil.rmtree(folder)
     counts = dict(
-        zip(labeller.classes, np.bincount(labels, minlength=len(labeller.classes)).tolist(), strict=True)
+        zip(labeller.classes, np.bincount(kept, minlength=len(labeller.classes)).tolist(), strict=True)
     )
     if min(counts.values()) < settings.count // len(counts):
         print(
