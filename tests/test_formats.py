@@ -39,3 +39,8 @@ def test_a_config_and_checkpoint_resume_to_the_same_end(run, tmp_path):
     assert [epoch["loss"] for epoch in histories[1]] == pytest.approx(
         [epoch["loss"] for epoch in histories[0]], rel=0.01
     )
+
+
+def test_a_certificate_written_on_another_machine_verifies():
+    formats = Path(__file__).parent / "formats"
+    assert main(["verify", str(formats / "certificate-1.json"), "--model", str(formats / "1/lipshift")]) == 0
