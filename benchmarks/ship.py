@@ -4,7 +4,8 @@ import argparse
 
 from safetensors.torch import save_file
 
-from timm_lipshift.models import class_names, open_model
+from timm_lipshift.models import LipShiFT, class_names, open_model
+from timm_lipshift.models.core import with_unit_gain
 from timm_lipshift.models.shipped import SHIPPED
 
 
@@ -16,7 +17,8 @@ def main() -> None:
     model, shipped = open_model(args.run), SHIPPED[args.name]
     if list(class_names(model)) != shipped.pretrained_cfg()["label_names"]:
         parser.error(f"the classes of {args.run} are not those of {args.name}")
-    save_file({name: tensor.half() for name, tensor in model.state_dict().items()}, shipped.path)
+    state = with_unit_gain(model.state_dict()) if isinstance(model, LipShiFT) else model.state_dict()
+    save_file({name: tensor.half() for name, tensor in state.items()}, shipped.path)
 
 
 if __name__ == "__main__":

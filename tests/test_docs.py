@@ -8,14 +8,14 @@ from timm_lipshift.training.config_files import flatten
 ROOT = Path(__file__).parent.parent
 
 
-def test_the_python_snippets_run_after_the_demo(tmp_path, monkeypatch):
+def test_the_demo_and_the_python_snippets_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert main(["demo", "epochs=1"]) == 0
     names = {}
     for page in [ROOT / "README.md", ROOT / "docs/models.md", ROOT / "docs/certificates.md"]:
         for snippet in re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL):
             exec(snippet, names)
-    assert names["cert"].radius.shape == (4,) and (tmp_path / "my-model/config.json").exists()
+    assert names["cert"].radius.shape == (1,) and (tmp_path / "my-model/config.json").exists()
 
 
 def test_every_key_and_recipe_is_in_the_manual():

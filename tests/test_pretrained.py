@@ -10,7 +10,7 @@ from reference import dense, norm, perturbed, small_model
 from timm_lipshift import InputError
 from timm_lipshift.bounds import Enclosure, convolution_bound
 from timm_lipshift.models import class_names, open_model
-from timm_lipshift.models.core import expand_core
+from timm_lipshift.models.core import expand_core, with_unit_gain
 from timm_lipshift.models.shipped import SHIPPED
 
 
@@ -18,24 +18,28 @@ from timm_lipshift.models.shipped import SHIPPED
 def core_and_full():
     common = {"img_size": 8, "num_classes": 4, "drop_rate": 0, "drop_path_rate": 0}
     core = perturbed(
-        timm.create_model("lipshift_t", embed_dim=8, depths=(1, 2), shift_divisions=99, **common), 0.05
+        timm.create_model("lipshift_t", embed_dim=8, depths=(0, 1, 1), shift_divisions=99, **common), 0.05
     )
-    full = timm.create_model("lipshift_t", embed_dim=24, depths=(3, 4), **common)
+    full = timm.create_model("lipshift_t", embed_dim=24, depths=(3, 2, 2), **common)
     full.load_state_dict(expand_core(core.state_dict(), full))
     return core.eval(), full.eval()
 
 
 def test_an_expanded_core_computes_the_same_under_the_same_bound(core_and_full):
     (core, full), x = core_and_full, torch.rand(6, 3, 8, 8)
-    narrow, wide = (model(x) - model.head.fc.bias for model in (core, full))
-    shrinking = (wide * narrow).sum(0) / narrow.square().sum(0)
-    torch.testing.assert_close(wide, narrow * shrinking, rtol=0, atol=1e-5)
-    assert ((shrinking > 0.8) & (shrinking < 1.00001)).all()
+    torch.testing.assert_close(full(x), core(x))
     bounds = [
-        [bound.lipschitz for bound in model.layer_bounds()[:-1] if bound.method != "at rest"]
+        [bound.lipschitz for bound in model.layer_bounds() if bound.method != "at rest"]
         for model in (core, full)
     ]
-    assert bounds[1] == pytest.approx(bounds[0], rel=2e-3)
+    assert all(0.9 * narrow < wide < 1.001 * narrow for narrow, wide in zip(*bounds, strict=True))
+
+
+def test_unit_gain_only_scales_the_logits():
+    core, x = small_model("lipshift", branch_scale=100), torch.rand(6, 3, 8, 8)
+    logits = core(x)
+    core.load_state_dict(with_unit_gain(core.state_dict()))
+    assert torch.equal(core(x) * 128**2, logits)
 
 
 def test_resting_blocks_are_skipped_without_changing_a_bit(core_and_full):
@@ -49,7 +53,7 @@ def test_every_weight_of_an_expanded_core_can_learn(core_and_full):
     full, x, labels = core_and_full[1].train(), torch.rand(16, 3, 8, 8), torch.arange(16) % 4
     before = [weight.clone() for weight in full.parameters()]
     optimizer = torch.optim.Adam(full.parameters())
-    for _ in range(3):
+    for _ in range(6):
         optimizer.zero_grad()
         torch.nn.functional.cross_entropy(full(x), labels).backward()
         optimizer.step()
@@ -59,9 +63,9 @@ def test_every_weight_of_an_expanded_core_can_learn(core_and_full):
 
 
 def test_a_core_with_more_blocks_than_the_model_is_refused(core_and_full):
-    with pytest.raises(InputError, match=r"no stages\.1\.2"):
+    with pytest.raises(InputError, match=r"no stages\.1\.1"):
         expand_core(
-            core_and_full[0].state_dict(), timm.create_model("lipshift_t", embed_dim=24, depths=(1, 1))
+            core_and_full[0].state_dict(), timm.create_model("lipshift_t", embed_dim=24, depths=(1, 0, 1))
         )
 
 

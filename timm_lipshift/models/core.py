@@ -2,8 +2,13 @@
 
 A stage three times as wide as the core's has exactly that many channels whose MaxMin pairs are never shifted.
 The core runs in those, and all other channels carry zeros. Blocks that the core lacks rest at scale zero.
+
+A wide CenterNorm subtracts only a third of the core's mean. So the linear maps around it finish the centring,
+which works for a core with no shift and at most one block a stage.
 """
 
+import math
+import re
 from typing import Any
 
 import numpy as np
@@ -24,68 +29,90 @@ def expand_core(state: State, model: Any) -> State:
     if stem is None or len(stem) * _WIDENING != width:
         return state
     core = {name: tensor.double() for name, tensor in state.items()}
-    full = _stem(core)
+    full = _stem(core) | _head(core)
     for index, stage in enumerate(model.stages):
         if index:
             full |= _merge(core, f"stages.{index}.0")
         for position in range(1, len(stage)):
             name = f"stages.{index}.{position}"
-            is_trained = f"{name}.scale" in core
+            is_trained = index > 0 and position == 1 and f"{name}.scale" in core
+            if not is_trained and f"{name}.scale" in core:
+                raise InputError(f"A core cannot have the block {name}: only the first after each merge")
             full |= _block(core, name) if is_trained else _resting_block(name, width * 2**index)
-    full |= _head(core)
     if left_over := sorted(core.keys() - full.keys()):
         raise InputError(f"These weights do not fit the model: it has no {left_over[0]}")
     return {name: tensor.float() for name, tensor in full.items()}
 
 
-def _spread(values: Tensor, dim: int = 0, spare: Tensor | float = 0.0) -> Tensor:
+def with_unit_gain(core: State) -> State:
+    """Give a core with the same labels and radii, whose logits do not grow with its blocks' large scales.
+
+    The CenterNorm after each stage divides by a power of two, and every later bias shrinks to match.
+    """
+    rescaled, pending, total = {}, 1.0, 1.0
+    for name, tensor in core.items():  # in the order of the forward pass
+        if re.fullmatch(r"stages\.\d+\.\d+\.scale", name):
+            pending *= 2.0 ** round(math.log2(1 + float(tensor.abs().max())))
+        elif re.fullmatch(r"(stages\.\d+\.0|head)\.norm\.weight", name):
+            tensor, total, pending = tensor / pending, total * pending, 1.0
+        rescaled[name] = tensor / total if name.endswith("bias") else tensor
+    return rescaled
+
+
+def _spread(values: Tensor, dim: int = 0, spare: float = 0.0) -> Tensor:
     """Put a core's channels in their places along one dimension, and `spare` in the others."""
     first, second = values.chunk(2, dim)
-    filler = torch.zeros_like(values) + spare
+    filler = torch.full_like(values, spare)
     return torch.cat([filler, first, filler, second], dim)
 
 
-def _sum(values: Tensor, dim: int) -> Tensor:
+def _mean(values: Tensor, dim: int) -> Tensor:
     """Add in one fixed order, so that every machine expands to the same bits."""
-    return torch.from_numpy(values.numpy().cumsum(dim).take([-1], dim))
+    return torch.from_numpy(values.numpy().cumsum(dim).take([-1], dim)) / values.shape[dim]
 
 
-def _norm(core: State, name: str) -> tuple[State, Tensor]:
-    """Widen a CenterNorm, and give what each of its core channels then lacks, per unit of a spare one.
+def _centred(values: Tensor, dim: int) -> Tensor:
+    return values - _mean(values, dim)
 
-    It now subtracts only a third of the core's mean. The spare channels come out holding that third,
-    so the next linear map can take the rest of the mean from them.
-    """
+
+def _norm(core: State, name: str) -> State:
     gain = core[f"{name}.weight"]
     narrow, wide = len(gain), _WIDENING * len(gain)
     gain = gain * (narrow / (narrow - 1) * (wide - 1) / wide)
-    widened = {f"{name}.weight": _spread(gain, spare=1.0), f"{name}.bias": _spread(core[f"{name}.bias"])}
-    return widened, gain / narrow
+    return {
+        f"{name}.weight": _spread(gain, spare=float(gain.abs().max())),
+        f"{name}.bias": _spread(core[f"{name}.bias"]),
+    }
+
+
+def _blind_to_the_mean(core: State, norm: str, matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """Fold centring into the [out, in, ...] map after a CenterNorm. Also give what it loses of the bias."""
+    gain, bias = (core[f"{norm}.{key}"].view(-1, *[1] * (matrix.ndim - 2)) for key in ("weight", "bias"))
+    blind = _centred(matrix * gain, 1) / gain
+    return blind, _mean((matrix - blind) * bias, 1)[:, 0] * len(bias)
 
 
 def _stem(core: State) -> State:
-    name = "stem.embed"
-    full = _norm(core, f"{name}.norm")[0]
-    for key in (f"{name}.conv.weight", f"{name}.conv.bias"):  # centred here, the spare channels stay zero
-        full[key] = _spread(core[key] - _sum(core[key], 0) / len(core[key]))
-    return full
+    keys = ("stem.embed.conv.weight", "stem.embed.conv.bias")
+    return _norm(core, "stem.embed.norm") | {key: _spread(_centred(core[key], 0)) for key in keys}
 
 
 def _merge(core: State, name: str) -> State:
-    full, lack = _norm(core, f"{name}.norm")
-    kernel = core[f"{name}.conv.weight"]
-    return full | {f"{name}.conv.weight": _spread(_spread(kernel, 1, _sum(kernel * lack[:, None, None], 1)))}
+    """Its output is centred for the block, which changes only a mean that the next CenterNorm drops."""
+    full = _norm(core, f"{name}.norm")
+    blind, lost = _blind_to_the_mean(core, f"{name}.norm", _centred(core[f"{name}.conv.weight"], 0))
+    # A merge has no bias, so one spare channel becomes a constant.
+    kernel, constant = _spread(blind, 1), float(lost.abs().max() / blind.abs().max()) or 1.0
+    full[f"{name}.norm.weight"][0], full[f"{name}.norm.bias"][0], kernel[:, 0] = 0, constant, lost / constant
+    return full | {f"{name}.conv.weight": _spread(kernel)}
 
 
 def _block(core: State, name: str) -> State:
-    full, lack = _norm(core, f"{name}.norm")
-    kernel, conv_scale = core[f"{name}.conv.weight"], core[f"{name}.conv.scale"]
-    spare = _sum(kernel * lack[:, None, None], 1)
-    spare[:, 0, 1, 1] += lack / conv_scale  # for the LiResConv's identity
-    return full | {
-        f"{name}.conv.weight": _spread(_spread(kernel, 1, spare)),
+    conv_scale = core[f"{name}.conv.scale"]
+    return _norm(core, f"{name}.norm") | {
+        f"{name}.conv.weight": _spread(_spread(core[f"{name}.conv.weight"], 1)),
         f"{name}.conv.bias": _spread(core[f"{name}.conv.bias"]),
-        f"{name}.conv.scale": _spread(conv_scale, spare=_RESTING_CONV_SCALE),
+        f"{name}.conv.scale": _spread(conv_scale, spare=float(conv_scale.abs().max())),
         f"{name}.scale": _spread(core[f"{name}.scale"]),
     }
 
@@ -94,7 +121,7 @@ def _resting_block(name: str, width: int) -> State:
     """Its kernel is random signs with rows of about unit length, so that its channels can learn apart."""
     words = np.random.PCG64(list(name.encode())).random_raw(9 * width * width // 64 + 1)
     bits = np.unpackbits(words.astype("<u8").view(np.uint8), count=9 * width * width)
-    kernel = torch.from_numpy(bits).float().sub_(0.5).mul_(2 / (9 * width) ** 0.5)
+    kernel = torch.from_numpy(bits).float().sub_(0.5).mul_(2 / math.sqrt(9 * width))
     return {
         f"{name}.norm.weight": torch.ones(width),
         f"{name}.norm.bias": torch.zeros(width),
@@ -106,10 +133,13 @@ def _resting_block(name: str, width: int) -> State:
 
 
 def _head(core: State) -> State:
-    """The spare entries lengthen each row a little, so the logits shrink by some parts in a thousand."""
-    full, lack = _norm(core, "head.norm")
-    rows = core["head.fc.weight"]
-    return full | {
-        "head.fc.weight": _spread(rows, 1, _sum(rows * lack, 1)),
-        "head.fc.bias": core["head.fc.bias"],
-    }
+    """Centring leaves rows of unequal length. A spare channel that is always zero makes up the difference."""
+    full, rows = _norm(core, "head.norm"), core["head.fc.weight"]
+    count = rows.shape[1]
+    blind, lost = _blind_to_the_mean(core, "head.norm", rows / (_mean(rows * rows, 1) * count).sqrt())
+    squares = _mean(blind * blind, 1) * count
+    longest = math.sqrt(squares.max())
+    full = {key: tensor * longest for key, tensor in full.items()}
+    rows = _spread(blind / longest, 1)
+    full["head.norm.weight"][0], rows[:, :1] = 0, (1 - squares / squares.max()).sqrt()
+    return full | {"head.fc.weight": rows, "head.fc.bias": core["head.fc.bias"] + lost}
