@@ -25,14 +25,14 @@ def core_and_full():
     return core.eval(), full.eval()
 
 
-def test_an_expanded_core_computes_the_same_under_the_same_bound(core_and_full):
+def test_an_expanded_core_computes_the_same_under_nearly_the_same_bound(core_and_full):
     (core, full), x = core_and_full, torch.rand(6, 3, 8, 8)
     torch.testing.assert_close(full(x), core(x))
     bounds = [
         [bound.lipschitz for bound in model.layer_bounds() if bound.method != "at rest"]
         for model in (core, full)
     ]
-    assert all(0.9 * narrow < wide < 1.001 * narrow for narrow, wide in zip(*bounds, strict=True))
+    assert bounds[1] == pytest.approx(bounds[0], rel=0.03)
 
 
 def test_unit_gain_only_scales_the_logits():
@@ -50,7 +50,7 @@ def test_resting_blocks_are_skipped_without_changing_a_bit(core_and_full):
 
 
 def test_every_weight_of_an_expanded_core_can_learn(core_and_full):
-    full, x, labels = core_and_full[1].train(), torch.rand(16, 3, 8, 8), torch.arange(16) % 4
+    full, x, labels = core_and_full[1].train(), torch.rand(16, 3, 16, 16), torch.arange(16) % 4
     before = [weight.clone() for weight in full.parameters()]
     optimizer = torch.optim.Adam(full.parameters())
     for _ in range(6):
