@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 import timm
 import torch
+from tiny_runs import assert_same_bits, before_step, results
 
-from runs import assert_same_bits, before_step, results
 from timm_lipshift.audit import evaluate
 from timm_lipshift.cli import main
 from timm_lipshift.data import load_splits

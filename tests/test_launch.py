@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 import torch
+from tiny_runs import CALM, free_port, loopback, tiny, weights
 
-from runs import CALM, free_port, loopback, tiny, weights
 from timm_lipshift.cli import main
 from timm_lipshift.training import shipped_configs
 

@@ -7,8 +7,8 @@ from functools import partial
 import numpy as np
 import pytest
 from PIL import Image
+from tiny_runs import assert_same_bits, before_step, results, tiny
 
-from runs import assert_same_bits, before_step, results, tiny
 from timm_lipshift.cli import main
 from timm_lipshift.data import load_splits
 from timm_lipshift.training import health, load_config, recipe, runtime

@@ -6,8 +6,18 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from tiny_runs import (
+    CALM,
+    FAMILIES,
+    assert_same_bits,
+    before_step,
+    in_processes,
+    losses,
+    results,
+    tiny,
+    weights,
+)
 
-from runs import CALM, FAMILIES, assert_same_bits, before_step, in_processes, losses, results, tiny, weights
 from timm_lipshift import hub
 from timm_lipshift.cli import main
 from timm_lipshift.layers import fused

@@ -13,8 +13,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from tiny_runs import assert_same_bits, before_step, in_processes, losses, tiny
 
-from runs import assert_same_bits, before_step, in_processes, losses, tiny
 from timm_lipshift.cli import main
 from timm_lipshift.data import load_splits
 from timm_lipshift.training import checkpoint, folder
