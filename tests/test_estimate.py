@@ -24,7 +24,7 @@ def test_descending_the_estimate_lowers_the_proven_bound(model):
 
     before, estimate = trunk_bound(), LipschitzEstimate(model)
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
-    for _ in range(30):
+    for _ in range(150):
         optimizer.zero_grad()
         estimate()[0].log().backward()
         optimizer.step()

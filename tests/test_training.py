@@ -91,7 +91,7 @@ def test_every_shipped_recipe_starts(name, generated, tmp_path):
     overrides = ["data.source=digits", "batch_size=4", "runtime.compile=false"]
     if name.endswith("generated"):
         overrides += [f"data.generated={generated}", "data.generated_count=100"]
-    if load_config(name).model.name.startswith("runs/"):  # it continues an earlier run
+    if load_config(name, overrides).model.name.startswith("runs/"):  # it continues an earlier run
         overrides += ["model.name=lipshiftv2_nano.cifar10"]
     trainer = prepare(load_config(name, overrides), tmp_path)
     before = trainer.model.get_classifier().weight.clone()
