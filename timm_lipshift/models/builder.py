@@ -67,13 +67,12 @@ def build(
             }
             return cast(Model, create_model(f"hf-hub:{namespace}/{name}", pretrained=True, **own))
         if name not in SHIPPED:
-            raise InputError(
-                f"No pretrained weights exist for {name if tag else variant}. These have some: "
-                f"{', '.join(SHIPPED)}. Train your own with `lipshift train --config {variant}`"
-            )
+            raise _no_weights(name if tag else variant, variant)
     if by_name and not tag and not pretrained:  # random weights have no class names
         kwargs["pretrained_cfg"] = "untrained"
     cfg = resolve_pretrained_cfg(variant, kwargs.get("pretrained_cfg"), overlay)
+    if pretrained and not (cfg.has_weights or cfg.state_dict):
+        raise _no_weights(variant, variant)
     shipped = SHIPPED.get(f"{variant}.{cfg.tag}") if by_name else None
     kwargs = {**(shape or {}), **(shipped.arguments if shipped else {}), **kwargs}
     kwargs.setdefault("img_size", tuple(cfg.input_size[1:]))
@@ -84,6 +83,13 @@ def build(
     defaults = {name: option.default for name, option in inspect.signature(cls).parameters.items()}
     update_model_args(model, **{name: kwargs.get(name, defaults[name]) for name in cls.shape_arguments})
     return model
+
+
+def _no_weights(name: str, variant: str) -> InputError:
+    return InputError(
+        f"No pretrained weights exist for {name}. These have some: "
+        f"{', '.join(SHIPPED)}. Train your own with `lipshift train --config {variant}`"
+    )
 
 
 def require_counts(name: str, values: Sequence[int], least: int) -> None:
