@@ -44,6 +44,14 @@ def test_the_file_is_labelled_sorted_and_readable_by_training(model, tmp_path):
     assert main([*COMMAND, "set.npz"]) == 2
 
 
+def test_the_model_is_evaluated_at_the_chosen_timesteps():
+    sampler, seen = Sampler("ddpm", (650, 200, 0), torch.device("cpu")), []
+    sampler.unet.register_forward_pre_hook(lambda _, arguments: seen.append(int(arguments[1])))
+    assert sampler(2, seed=0).shape == (2, 3, 8, 8) and seen == [650, 200, 0]
+    assert main([*COMMAND, "set.npz", "--timesteps", "650,200"]) == 0
+    assert json.loads(str(np.load("set.npz")["provenance"]))["timesteps"] == [650, 200]
+
+
 def test_the_most_confident_of_each_class_are_kept_as_evenly_as_they_allow():
     labels, leads = np.array([1, 0, 1, 2, 1, 0, 0, 1]), np.array([5.0, 1, 7, 0, 6, 3, 2, 9])
     assert most_confident(labels, leads, 5).tolist() == [5, 6, 7, 2, 3]
@@ -91,6 +99,9 @@ def test_a_head_fitted_on_a_backbone_labels_real_images_well():
     ("arguments", "message"),
     [
         (["--keep", "0"], "keep"),
+        (["--timesteps", "60,200"], "must fall"),
+        (["--timesteps=60,-1"], "must fall"),
+        (["--timesteps", "1000,60"], "end at 999"),
         (["--labeller", "resnet18"], "--data"),
         (["--diffusion", "model"], "diffusion model"),
     ],

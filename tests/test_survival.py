@@ -15,9 +15,10 @@ import pytest
 import torch
 from tiny_runs import assert_same_bits, before_step, in_processes, losses, tiny
 
+from timm_lipshift import drafts
 from timm_lipshift.cli import main
 from timm_lipshift.data import load_splits
-from timm_lipshift.training import checkpoint, folder
+from timm_lipshift.training import checkpoint
 from timm_lipshift.training.loop import Trainer
 
 
@@ -34,7 +35,7 @@ def saved_step(output):
 
 def die_while_writing(name, nth, rank):
     """Tear the draft, as a kill in the middle of its write would."""
-    flush, seen = folder._flush, count()
+    flush, seen = drafts._flush, count()
 
     def dying(path):
         if path.name == name and next(seen) == nth:
@@ -42,7 +43,7 @@ def die_while_writing(name, nth, rank):
             os.kill(os.getpid(), signal.SIGKILL)
         flush(path)
 
-    folder._flush = dying
+    drafts._flush = dying
 
 
 @pytest.mark.parametrize(

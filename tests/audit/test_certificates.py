@@ -184,7 +184,7 @@ def test_a_corrupt_image_stops_the_command_and_keeps_the_old_file_unless_skipped
     before = (tmp_path / "c.json").read_bytes()
     assert main(["certify", "model", "photos", "--output", "c.json"]) == 2
     assert "zz.png" in capsys.readouterr().err and (tmp_path / "c.json").read_bytes() == before
-    assert not list(tmp_path.glob(".*partial"))
+    assert not list(tmp_path.glob(".partial*"))
     assert main(["certify", "model", "photos", "--output", "c.json", "--skip-corrupt"]) == 0
     assert main(["verify", "c.json"]) == 0 and "without 1 unreadable" in capsys.readouterr().out
 

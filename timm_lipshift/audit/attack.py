@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from ..drafts import drafting
 from ..models import CertifiedModel, weights_digest
 from .autoattack import attack_names, autoattack_l2, require_autoattack
 from .inputs import Input, Inputs
@@ -130,9 +131,8 @@ class Attack:
 
 
 def _save(tensors: dict[str, Tensor], path: Path, about: dict[str, str]) -> None:
-    partial = path.with_suffix(".partial")
     try:
-        save_file(tensors, partial, {"format_version": str(_SAVED_FORMAT), **about})
+        with drafting(path) as draft:
+            save_file(tensors, draft, {"format_version": str(_SAVED_FORMAT), **about})
     except SafetensorError as error:
         raise OSError(f"Could not write {path}: {error}") from None
-    partial.replace(path)

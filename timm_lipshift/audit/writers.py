@@ -2,12 +2,12 @@
 
 import csv
 import json
-import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
 
+from ..drafts import drafting
 from ..errors import InputError
 from .certification import Certification
 from .records import KIND, ImageRecord, Record
@@ -47,14 +47,11 @@ def require_replaceable(path: Path, opening: str) -> None:
 @contextmanager
 def replacing(path: Path) -> Iterator[TextIO]:
     """The file appears whole or not at all."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        with partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-            yield file
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with (
+        drafting(path) as draft,
+        draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+    ):
+        yield file
 
 
 def _write_json(file: TextIO, certification: Certification, images: Iterable[ImageRecord]) -> None:

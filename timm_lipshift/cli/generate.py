@@ -26,6 +26,16 @@ def add_arguments(parser: ArgumentParser) -> None:
         default = getattr(Generation, name)
         flag = f"--{name.replace('_', '-')}"
         parser.add_argument(flag, type=type(default), default=default, help=f"{meaning} (default: {default})")
+    parser.add_argument(
+        "--timesteps",
+        metavar="T,T,...",
+        type=timesteps,
+        help="in place of --steps. With few steps, 650,400,200,60 is far better than even spacing",
+    )
+
+
+def timesteps(text: str) -> list[int]:
+    return [int(part) for part in text.split(",")]
 
 
 def run(args: Namespace) -> int:

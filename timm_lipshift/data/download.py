@@ -3,13 +3,14 @@
 import hashlib
 import http.client
 import os
-import tempfile
 import urllib.request
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
 from tqdm import tqdm
 
+from ..drafts import drafting
 from ..errors import InputError
 
 TIMEOUT_SECONDS = 30.0
@@ -45,39 +46,36 @@ def cached_archive(name: str) -> Path:
     target = cache / archive.url.rpartition("/")[2]
     if target.is_file() and _md5(target) == archive.md5:
         return target
-    try:
-        cache.mkdir(parents=True, exist_ok=True)
-        scratch = tempfile.TemporaryDirectory(prefix=".download-", dir=cache)
-    except OSError as error:
-        raise InputError(
-            f"Cannot write to the data cache {cache} ({error}). Set LIPSHIFT_DATA to a writable folder."
-        ) from error
-
     remedy = (
         f"To use a local copy, save the archive as {target}, or pass the path of an archive, a parquet "
         "folder, an image folder or an .npz in place of the name. The set 'digits' needs no network."
     )
     if target.exists():
         remedy = f"The cached {target} fails its checksum. {remedy}"
-    with scratch:
-        partial = Path(scratch.name) / target.name
+    with ExitStack() as stack:
         try:
-            _download(archive.url, partial)
+            draft = stack.enter_context(drafting(target))
+        except OSError as error:
+            raise InputError(
+                f"Cannot write to the data cache {cache} ({error}). Set LIPSHIFT_DATA to a writable folder."
+            ) from error
+        try:
+            _download(archive.url, draft)
         except (OSError, http.client.HTTPException) as error:
             raise InputError(f"Cannot download {name} from {archive.url} ({error}). {remedy}") from error
-        if _md5(partial) != archive.md5:
+        if _md5(draft) != archive.md5:
             raise InputError(f"The download of {archive.url} fails its checksum. Try again. {remedy}")
-        partial.replace(target)
     return target
 
 
 def _download(url: str, target: Path) -> None:
-    with urllib.request.urlopen(url, timeout=TIMEOUT_SECONDS) as response, target.open("wb") as file:
-        with tqdm(desc=target.name, total=response.length, unit="B", unit_scale=True, disable=None) as bar:
-            while chunk := response.read(1 << 16):
-                bar.update(file.write(chunk))
-        file.flush()
-        os.fsync(file.fileno())
+    with (
+        urllib.request.urlopen(url, timeout=TIMEOUT_SECONDS) as response,
+        target.open("wb") as file,
+        tqdm(desc=target.name, total=response.length, unit="B", unit_scale=True, disable=None) as bar,
+    ):
+        while chunk := response.read(1 << 16):
+            bar.update(file.write(chunk))
 
 
 def _md5(path: Path) -> str:

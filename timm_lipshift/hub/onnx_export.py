@@ -3,8 +3,8 @@
 from copy import deepcopy
 from importlib.util import find_spec
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
+from ..drafts import drafting
 from ..errors import InputError
 from ..models import CertifiedModel, open_model
 from .onnx_check import OnnxCheck, check_onnx
@@ -28,12 +28,10 @@ def export_onnx(source: str | Path | CertifiedModel, file: str | Path, overwrite
     model = source if isinstance(source, CertifiedModel) else open_model(source)
     if not next(model.parameters()).is_cpu:
         model = deepcopy(model).cpu()
-    with TemporaryDirectory(dir=file.parent, prefix=".lipshift-") as folder:
-        draft = Path(folder) / file.name
+    with drafting(file) as draft:
         draft.write_bytes(build_graph(model).SerializeToString())
         check = check_onnx(draft, model)
         _check_destination(file, overwrite)  # again, since an export can take minutes
-        draft.replace(file)
     return check
 
 

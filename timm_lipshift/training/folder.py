@@ -1,7 +1,5 @@
 """A run's folder: who may write to it, and writes that a kill cannot tear."""
 
-import os
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,6 +7,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
+from ..drafts import drafting
 from ..errors import InputError
 
 _CONTENTS = ("config.yaml", "checkpoint", "model", "results.json")
@@ -50,44 +49,17 @@ def locked(output: Path) -> Iterator[None]:
 
 @contextmanager
 def replacing(output: Path, target: Path) -> Iterator[Path]:
-    """Give a path to write a file or a folder to. It becomes `target` only once it is whole and on disk."""
-    scratch = output / ".partial"
-    shutil.rmtree(scratch, ignore_errors=True)  # what a killed run left
+    """Draft a file or a folder of a run. The run's lock makes its scratch folder safe to clear."""
     try:
-        scratch.mkdir(parents=True)
-        draft = scratch / target.name
-        yield draft
-        for path in (*draft.rglob("*"), draft):
-            _flush(path)
-        target.parent.mkdir(exist_ok=True)
-        if draft.is_dir() and target.is_dir():  # no system call swaps folders everywhere
-            for path in list(draft.iterdir()):
-                path.replace(target / path.name)
-        else:
-            draft.replace(target)
-        _flush(target.parent)
+        with drafting(target, output / ".partial") as draft:
+            yield draft
     except (OSError, SafetensorError) as error:
         raise OSError(
             f"Could not write {target} ({error}). Any earlier checkpoint is intact: "
             "put that right, then continue with --resume"
         ) from None
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def write_text(output: Path, name: str, text: str) -> None:
     with replacing(output, output / name) as draft:
         draft.write_text(text, encoding="utf-8")
-
-
-def _flush(path: Path) -> None:
-    is_folder = path.is_dir()
-    try:
-        descriptor = os.open(path, os.O_RDONLY if is_folder else os.O_RDWR)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-    except OSError:
-        if not is_folder:  # Windows and some network file systems cannot flush a folder
-            raise

@@ -2,10 +2,11 @@
 
 import json
 import math
-import os
 import shutil
 import sys
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ import numpy as np
 import torch
 from tqdm.auto import tqdm
 
+from ...drafts import drafting
 from ...errors import InputError
 from ...models import weights_digest
 from .labeller import Labeller
@@ -33,6 +35,8 @@ class Generation:
     keep: float = 0.5
     batch_size: int = 64
     seed: int = 0
+    timesteps: Sequence[int] | None = None
+    """Where to evaluate the model, in place of `steps` evenly spaced times."""
 
     def __post_init__(self) -> None:
         for name, least in (("count", 1), ("steps", 1), ("batch_size", 1), ("seed", 0)):
@@ -40,6 +44,9 @@ class Generation:
                 raise InputError(f"{name} must be at least {least}; got {getattr(self, name)}")
         if not 0 < self.keep <= 1:
             raise InputError(f"keep must be above 0 and at most 1; got {self.keep}")
+        times = self.timesteps
+        if times is not None and not (times and all(now > later for now, later in pairwise([*times, -1]))):
+            raise InputError(f"timesteps must fall, and not below 0, as 650,400,200,60 do; got {times}")
 
     @property
     def chunk_sizes(self) -> list[int]:
@@ -58,12 +65,12 @@ def generate(settings: Generation, output: str | Path) -> dict[str, int] | None:
     if output.suffix != ".npz" or output.exists():
         raise InputError(f"The output must be a new file that ends in .npz; got {output}")
     state = PartialState(cpu=not torch.cuda.is_available())
-    sampler = Sampler(settings.diffusion, settings.steps, state.device)
+    sampler = Sampler(settings.diffusion, settings.timesteps or settings.steps, state.device)
     labeller = Labeller(settings.labeller, settings.data, state.device)
     provenance = {
         "format_version": FORMAT,
         "labels": "model-labelled",
-        **asdict(settings),
+        **json.loads(json.dumps(asdict(settings))),  # as a resumed run will read them
         "diffusion_sha256": weights_digest(sampler.unet),
         "labeller_sha256": weights_digest(labeller.model),
     }
@@ -82,9 +89,8 @@ def generate(settings: Generation, output: str | Path) -> dict[str, int] | None:
             sizes[index], int(np.random.SeedSequence([settings.seed, index]).generate_state(1)[0])
         )
         labels, leads = labeller(images)
-        _save(
-            paths[index], image=images.permute(0, 2, 3, 1).numpy(), label=labels.numpy(), lead=leads.numpy()
-        )
+        with drafting(paths[index]) as draft:
+            np.savez(draft, image=images.permute(0, 2, 3, 1), label=labels, lead=leads)
     state.wait_for_everyone()
     if not state.is_main_process:
         return None
@@ -110,9 +116,8 @@ def most_confident(labels: np.ndarray, leads: np.ndarray, count: int) -> np.ndar
 def _claim(folder: Path, provenance: dict[str, Any]) -> None:
     record = folder / "settings.json"
     if not record.exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        record.with_suffix(".partial").write_text(json.dumps(provenance))
-        record.with_suffix(".partial").replace(record)
+        with drafting(record) as draft:
+            draft.write_text(json.dumps(provenance))
     earlier = json.loads(record.read_text())
     if changed := [
         f"{key} was {earlier.get(key)!r}" for key in provenance if earlier.get(key) != provenance[key]
@@ -139,20 +144,12 @@ def _gather(
         chunk = np.load(path)["image"]
         here, start = places[start : start + len(chunk)], start + len(chunk)
         images[here[here >= 0]] = chunk[here >= 0]
-    _save(
-        output,
-        image=images,
-        label=labels[chosen],
-        classes=np.array(classes),
-        provenance=json.dumps(provenance),
-    )
+    with drafting(output, paths[0].with_name("draft")) as draft:
+        np.savez(
+            draft,
+            image=images,
+            label=labels[chosen],
+            classes=np.array(classes),
+            provenance=json.dumps(provenance),
+        )
     return labels[chosen]
-
-
-def _save(path: Path, **arrays: Any) -> None:
-    partial = path.with_name(f".{path.name}.partial")
-    with partial.open("wb") as file:
-        np.savez(file, **arrays)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)

@@ -1,5 +1,6 @@
 """Sample an unconditional diffusion model in few steps."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -9,9 +10,12 @@ from ...errors import InputError
 
 
 class Sampler:
-    """A diffusers `DDPMPipeline`, from the Hub or a folder, run with DPM-Solver++ (Lu et al. 2022)."""
+    """A diffusers `DDPMPipeline`, from the Hub or a folder, run with DPM-Solver++ (Lu et al. 2022).
 
-    def __init__(self, source: str, steps: int, device: torch.device) -> None:
+    `steps` is a count of evenly spaced timesteps, or the timesteps themselves.
+    """
+
+    def __init__(self, source: str, steps: int | Sequence[int], device: torch.device) -> None:
         try:
             from diffusers import DDPMPipeline, DPMSolverMultistepScheduler
         except ImportError:
@@ -22,6 +26,9 @@ class Sampler:
         except Exception as error:  # diffusers and the Hub client each raise their own kinds
             raise InputError(f"Cannot load the diffusion model {source}: {error}") from error
         self.unet, self.steps, self.device = pipeline.unet.to(device).eval(), steps, device
+        trained_on = self.scheduler.config.num_train_timesteps
+        if not isinstance(steps, int) and max(steps) >= trained_on:
+            raise InputError(f"The timesteps of {source} end at {trained_on - 1}; got {max(steps)}")
         side = self.unet.config.sample_size
         self.shape = (self.unet.config.in_channels, *((side, side) if isinstance(side, int) else side))
         if self.shape[0] not in (1, 3):
@@ -31,7 +38,11 @@ class Sampler:
     def __call__(self, count: int, seed: int) -> Tensor:
         """Give uint8 NCHW images, on the CPU."""
         x = torch.randn(count, *self.shape, generator=torch.Generator().manual_seed(seed)).to(self.device)
-        self.scheduler.set_timesteps(self.steps)
+        x = x.contiguous(memory_format=torch.channels_last)
+        if isinstance(self.steps, int):
+            self.scheduler.set_timesteps(self.steps)
+        else:
+            self.scheduler.set_timesteps(timesteps=list(self.steps))
         for time in self.scheduler.timesteps:
             x = self.scheduler.step(self.unet(x, time).sample, time, x).prev_sample
         if not x.isfinite().all():
