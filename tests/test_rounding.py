@@ -1,5 +1,9 @@
 """The float32 allowance is not proven, so these try to exceed it."""
 
+import subprocess
+import sys
+
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -111,3 +115,31 @@ def test_flushing_subnormals_is_refused(model):
             model.lipschitz_constant()
     finally:
         torch.set_flush_denormal(False)
+
+
+WORKERS_STARTED_FLUSHING = """
+import torch
+torch.set_num_threads(2)
+torch.set_flush_denormal(True)
+torch.ones(1 << 20).mul(2)
+torch.set_flush_denormal(False)
+from timm_lipshift import CertificationError
+from timm_lipshift.layers import PatchConv
+layer = PatchConv(256, 256)
+layer.weight.data.zero_()[-1, 0] = 1e-39
+try:
+    print(layer.lipschitz_constant((256, 1, 1)))
+except CertificationError:
+    print("inf")
+"""
+
+
+def test_worker_threads_that_still_flush_cannot_hide_a_weight():
+    result = subprocess.run([sys.executable, "-c", WORKERS_STARTED_FLUSHING], capture_output=True, check=True)
+    assert float(result.stdout) > 0.99e-39
+
+
+def test_pooling_a_flat_map_by_a_running_sum_stays_within_the_allowance():
+    rounding, levels = AvgPool().prove((1, 64, 64)).rounding, np.arange(1, 256, dtype="f4") / 255
+    means = np.repeat(levels[:, None], 64 * 64, 1).cumsum(1, dtype="f4")[:, -1] / (64 * 64)
+    assert (abs(means - levels) <= rounding.slope * 64 * levels).all()

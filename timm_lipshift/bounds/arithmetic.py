@@ -9,10 +9,18 @@ from torch import Tensor
 UNIT_ROUNDOFF = 2.0**-53
 _SUBNORMAL = torch.ones(1, dtype=torch.int32, device="cpu").view(torch.float32)
 
+_ENTRIES_PER_THREAD = 32768  # the least that PyTorch hands to one
+
 
 def flushes_subnormals() -> bool:
     """After `torch.set_flush_denormal(True)`, the smallest numbers read as zero."""
     return float(_SUBNORMAL) == 0
+
+
+def any_thread_flushes_subnormals() -> bool:
+    """A worker keeps the mode that it was started in, whatever its caller sets later."""
+    shared_out = _SUBNORMAL.expand(_ENTRIES_PER_THREAD * torch.get_num_threads())
+    return flushes_subnormals() or not shared_out.ne(0).all()
 
 
 def gamma(roundings: int) -> float:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..errors import CertificationError
-from .arithmetic import flushes_subnormals, frobenius_up, gamma, round_up
+from .arithmetic import any_thread_flushes_subnormals, frobenius_up, gamma, round_up
 
 # Float32's range. Products of a few such numbers neither underflow nor overflow in float64.
 _SMALLEST_WEIGHT, _LARGEST_WEIGHT = 2.0**-149, 2.0**128
@@ -28,9 +28,10 @@ class Enclosure:
         """Take stored weights as they are."""
         if not tensor.is_floating_point():
             raise CertificationError(f"its weights are {tensor.dtype}, not floating point")
-        if flushes_subnormals():
+        if any_thread_flushes_subnormals():
             raise CertificationError(
-                "the proof needs subnormal numbers; call torch.set_flush_denormal(False)"
+                "the proof needs subnormal numbers, and a thread flushes them. "
+                "Restart without torch.set_flush_denormal(True)"
             )
         value = tensor.detach().cpu().double()
         magnitude = value.abs()

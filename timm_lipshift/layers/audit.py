@@ -10,6 +10,7 @@ from torch import nn
 from ..errors import CertificationError
 
 IDENTITIES_AT_INFERENCE = (nn.Identity, nn.Dropout, DropPath)
+_BOOKKEEPING = frozenset(vars(nn.Module()))
 
 # Each trusted class, with the methods that it had when it was registered.
 _METHODS: dict[type, dict[str, object]] = {}
@@ -48,6 +49,9 @@ def _objections(module: nn.Module) -> Iterator[str]:
         overrides = callable(value) and hasattr(cls, key) and not _is_own_method(module, key)
         if overrides or isinstance(value, nn.Module):  # an unregistered module would escape this audit
             yield f"its '{key}' was wrapped or replaced, as compiling and accelerate do; load a fresh copy"
+    for key, value in settings_of(module).items():
+        if any(isinstance(item, nn.Module) for item in contents(value)):
+            yield f"its '{key}' holds unregistered modules; put them in a LipschitzSequential"
     for key, tensor in tensors_of(module).items():
         if type(tensor) not in (nn.Parameter, torch.Tensor) or tensor.layout != torch.strided:
             yield f"its '{key}' is not a plain dense tensor"
@@ -58,9 +62,26 @@ def _objections(module: nn.Module) -> Iterator[str]:
 def _is_own_method(module: nn.Module, key: str) -> bool:
     """Unwrapping leaves the original method behind as an attribute."""
     value = vars(module)[key]
-    return (
-        inspect.ismethod(value) and value.__self__ is module and value.__func__ is getattr(type(module), key)
-    )
+    own = getattr(type(module), key, None)
+    return inspect.ismethod(value) and value.__self__ is module and value.__func__ is own
+
+
+def settings_of(module: nn.Module) -> dict[str, object]:
+    """List a module's own attributes, other than tensors, its methods and what every module has."""
+    return {
+        key: value
+        for key, value in vars(module).items()
+        if key not in _BOOKKEEPING and not isinstance(value, torch.Tensor) and not _is_own_method(module, key)
+    }
+
+
+def contents(value: object) -> Iterator[object]:
+    """Look through tuples, lists, sets and dictionaries."""
+    if isinstance(value, tuple | list | set | frozenset | dict):
+        for item in value.items() if isinstance(value, dict) else value:
+            yield from contents(item)
+    else:
+        yield value
 
 
 def tensors_of(module: nn.Module) -> dict[str, torch.Tensor]:

@@ -15,12 +15,13 @@ from torch import Tensor, nn
 
 from ..bounds.arithmetic import flushes_subnormals
 from ..errors import CertificationError
-from .audit import audit, tensors_of
+from .audit import audit, contents, settings_of, tensors_of
 
 Key = TypeVar("Key", bound=Hashable)
 Result = TypeVar("Result")
 
-_BOOKKEEPING = frozenset(vars(nn.Module()))
+# The `repr` of these is the whole value. An array's is cut short, and an object's is its address.
+_COMPARABLE = (type(None), bool, int, float, str, torch.dtype, torch.device)
 
 
 @dataclass
@@ -59,8 +60,13 @@ def _state(module: nn.Module) -> tuple[list[object], list[Tensor]]:
     tensors = []
     for path, part in module.named_modules(remove_duplicate=False):
         own = tensors_of(part)
-        plain = {key: repr(value) for key, value in vars(part).items() if key not in _BOOKKEEPING}
+        plain = {key: _snapshot(value) for key, value in settings_of(part).items()}
         layouts = {key: (tensor.dtype, tensor.device) for key, tensor in own.items()}
         settings.append((path, type(part), plain, layouts))
         tensors += [tensor.detach() for tensor in own.values()]
     return settings, tensors
+
+
+def _snapshot(value: object) -> object:
+    """What cannot be compared counts as changed, so its layer is proven anew at each call."""
+    return repr(value) if all(type(item) in _COMPARABLE for item in contents(value)) else object()

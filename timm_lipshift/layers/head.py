@@ -26,7 +26,7 @@ class AvgPool(LipschitzLayer):
     def prove(self, size: Size) -> LayerBound:
         channels, positions = size[0], size[1] * size[2]
         gain = round_up(1 / math.sqrt(positions))
-        rounding = Rounding.of(channels, gain, terms=positions)
+        rounding = Rounding.of(channels, gain, terms=positions, biased=positions - 1)
         return LayerBound(gain, "mean", (channels,), rounding, worst_case=self.worst_case(size))
 
     def worst_case(self, size: Size) -> WorstCase:

@@ -11,6 +11,7 @@ from ..bounds import Rounding, WorstCase, certified_radius, product_up
 from ..bounds.arithmetic import gamma
 from ..errors import CertificationError
 from ..layers import LayerBound, NormalizedHead
+from ..layers.audit import contents, settings_of, tensors_of
 from ..layers.base import Size
 from ..layers.cache import remembered
 from ..layers.container import Step, prove_steps, total_bound
@@ -103,9 +104,9 @@ def _in_float64(name: str, layer: nn.Module) -> nn.Module:
     def widened(_: object) -> nn.Module:
         copy = deepcopy(layer).cpu().double().eval()
         for part in copy.modules():  # `double` passes over tensors that were never registered
-            for key, value in vars(part).items():
-                if isinstance(value, Tensor):
-                    vars(part)[key] = value.cpu().double() if value.is_floating_point() else value.cpu()
+            for held in contents([tensors_of(part), settings_of(part)]):
+                if isinstance(held, Tensor):
+                    held.data = held.data.cpu().double() if held.is_floating_point() else held.data.cpu()
         return copy
 
     return remembered(layer, name, "float64", widened)
