@@ -45,13 +45,12 @@ def training(args: argparse.Namespace) -> None:
         matrix = matrix.bfloat16()
 
     def estimate_alone() -> None:
-        # The gradients that the step left are still there, so adding to them is counted too.
         estimate(config.estimate.iterations)[1].sum().backward()
 
     def step_alone() -> None:
-        trainer.optimizer.zero_grad()
         trainer.step(next(steps))
 
+    # A step clears the gradients. The first estimate fills them, so that the second is timed adding to them.
     step, _, alone, matmul = alternating(
         step_alone, estimate_alone, estimate_alone, lambda: matrix @ matrix, rounds=args.rounds
     )

@@ -20,6 +20,7 @@ def test_overrides_are_typed_and_paths_stay_text():
     config = load_config("lipshift_t", overrides)
     assert (config.optimizer.lr, config.eps, config.model.depths) == (1e-3, 72 / 255, [1, 2])
     assert (config.data.source, config.data.img_size) == ("2024: a #b", [16, 16])
+    assert load_config("lipshift_t", ["eps=0.5/255"]).eps == 0.5 / 255
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 import timm
 import torch
-from photos import CLASSES, make_model
+from photos import CLASSES, make_model, make_photos
+from PIL import Image
+from reference import small_model
 from timm.models._hub import save_for_hf
 
 from timm_lipshift.cli import main
@@ -16,6 +18,7 @@ from timm_lipshift.data import GeneratedSet, ImageSet, load_splits
 from timm_lipshift.data.generation.labeller import Labeller
 from timm_lipshift.data.generation.run import most_confident
 from timm_lipshift.data.generation.sampler import Sampler
+from timm_lipshift.hub import export_model
 
 COMMAND = "generate --diffusion ddpm --labeller model --count 15 --batch-size 8 --steps 2 --output".split()  # noqa: SIM905
 
@@ -93,6 +96,20 @@ def test_a_head_fitted_on_a_backbone_labels_real_images_well():
     labels, leads = Labeller("local-dir:backbone", "digits", torch.device("cpu"))(test.images)
     right = labels == test.labels
     assert right.float().mean() > 0.7 and leads[right].mean() > leads[~right].mean()
+
+
+def test_a_head_is_fitted_to_photos_of_mixed_sizes(model, tmp_path):
+    make_photos(tmp_path / "photos", model, count=40)
+    Image.new("RGB", (30, 20)).save(tmp_path / "photos" / CLASSES[0] / "large.png")
+    assert main([*COMMAND, "set.npz", "--data", "photos"]) == 0
+    assert np.load("set.npz")["classes"].tolist() == CLASSES
+
+
+def test_a_grey_labeller_sees_the_grey_that_training_does():
+    export_model(grey := small_model("lipshiftv2", in_chans=1), "grey")
+    red = torch.tensor([255, 0, 0], dtype=torch.uint8).view(1, 3, 1, 1).expand(-1, -1, 8, 8)
+    best = grey(torch.full((1, 1, 8, 8), 0.299)).topk(2).values
+    assert torch.allclose(Labeller("grey", None, torch.device("cpu"))(red)[1], -best.diff()[0], atol=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,9 @@
 import json
 
+import numpy as np
 import pytest
 
+from timm_lipshift.audit.figures import share_text
 from timm_lipshift.cli import main
 from timm_lipshift.training.sweep import load_sweep, shipped_sweeps
 
@@ -22,14 +24,16 @@ def test_a_sweep_tabulates_resumes_and_outlives_a_diverged_run(tmp_path, monkeyp
     output = tmp_path / "runs/mine"
     kept, redone = (output / f"lr=3e-3,flip={flip}/results.json" for flip in (False, True))
     table, written = (output / "table.md").read_text(), kept.stat().st_mtime_ns
-    assert (
-        f"{json.loads(kept.read_text())['vra']:.1%}" in table.splitlines()[2] and table.count("diverged") == 2
-    )
+    assert share_text(json.loads(kept.read_text())["vra"]) in table.splitlines()[2]
+    assert table.count("diverged") == 2
     assert "lr=3e-3,flip=True" in (output / "report.html").read_text(encoding="utf-8")
 
     redone.unlink()
     assert main(["sweep", "mine.yaml"]) == 0 and redone.exists() and kept.stat().st_mtime_ns == written
     assert main(["sweep", "mine.yaml", "epochs=2"]) == 2 and "epochs was 1" in capsys.readouterr().err
+    np.savez("other.npz", image=np.zeros((40, 8, 8), np.uint8), label=np.arange(40) % 2)
+    assert main(["sweep", "mine.yaml", "--data", "other.npz"]) == 2
+    assert "not the images" in capsys.readouterr().err and kept.stat().st_mtime_ns == written
 
 
 @pytest.mark.parametrize(

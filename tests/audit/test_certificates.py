@@ -225,3 +225,14 @@ def test_an_honest_near_tie_in_a_large_image_passes(model, margin):
     export_model(model, "model", CLASSES)
     np.savez("grey.npz", image=np.full((1, 256, 256, 3), 0.5))
     assert main(["certify", "model", "grey.npz", "--output", "c.json"]) == main(["verify", "c.json"]) == 0
+
+
+@pytest.mark.parametrize(("side", "is_weaker"), [(2, True), (32, False)])
+def test_a_radius_that_shrinks_below_eps_in_the_file_is_pointed_out(tmp_path, capsys, side, is_weaker):
+    Image.new("RGB", (side, side), (10, 200, 90)).save("flat.png")
+    assert main(["certify", "model", "flat.png", "--json"]) == 0
+    eps = json.loads(capsys.readouterr().out)["results"][0]["radius"] / 2
+    assert main(["certify", "model", "flat.png", "--eps", str(eps), "--output", "flat.json"]) == 0
+    assert main(["verify", "flat.json"]) == main(["report", "flat.json"]) == 0
+    texts = (*capsys.readouterr(), (tmp_path / "report.html").read_text(encoding="utf-8"))
+    assert ["1 image(s) are certified only as" in text for text in texts] == [is_weaker] * 3

@@ -70,3 +70,12 @@ def test_a_runs_figures_are_those_of_its_results(tmp_path):
 )
 def test_bad_input_is_one_message(capsys, arguments, message):
     assert main(["report", *arguments]) == 2 and message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("is_same", [True, False])
+def test_training_curves_are_only_those_of_the_certified_weights(tmp_path, certificate, is_same):
+    results = json.loads((OLD_RUN / "results.json").read_text())
+    results["weights_sha256"] = certificate["model"]["sha256"] if is_same else "0" * 64
+    (tmp_path / "results.json").write_text(json.dumps(results))
+    assert main(["report", "<i>.json"]) == 0
+    assert ("Training: loss" in (tmp_path / "report.html").read_text(encoding="utf-8")) == is_same

@@ -11,8 +11,8 @@ def radius_text(radius: float) -> str:
     return _significant(radius, 4, ROUND_FLOOR)
 
 
-def share_text(share: float) -> str:
-    return f"{(Decimal(repr(share)) * 100).quantize(Decimal('0.1'), ROUND_FLOOR)}%"
+def share_text(share: float, places: int = 1) -> str:
+    return f"{(Decimal(repr(share)) * 100).quantize(Decimal(10) ** -places, ROUND_FLOOR)}%"
 
 
 def _significant(value: float, digits: int, rounding: str) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from scipy.special import betaincinv
 
-from .records import AtRadius, ImageRecord, Summary
+from .records import AtRadius, CertificateFile, ImageRecord, Summary
 
 
 class Tally:
@@ -48,6 +48,23 @@ class Tally:
 
     def _interval(self, count: int) -> list[float] | None:
         return confidence_interval(count, self.images) if self.labelled else None
+
+
+def is_weaker_in_its_file(image: ImageRecord, radii: Sequence[float]) -> bool:
+    """Enlarging an image, or repeating its grey, lengthens every change to it."""
+    return any(image.original_radius <= eps < image.radius for eps in radii)
+
+
+def count_weaker_in_their_files(certificate: CertificateFile) -> int:
+    radii = [row.eps for row in certificate.summary.all_radii()]
+    return sum(is_weaker_in_its_file(image, radii) for image in certificate.results)
+
+
+def resize_caveat(count: int) -> str:
+    return (
+        f"{count:,} image(s) are certified only as the model sees them, enlarged or in colour. "
+        "In their files' own pixels the radius (original_radius) is not above eps"
+    )
 
 
 def confidence_interval(count: int, total: int) -> list[float]:

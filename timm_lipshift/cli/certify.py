@@ -1,6 +1,7 @@
 """Certify a data set, a folder or one image, and write a certificate that anyone can verify."""
 
 import json
+import sys
 from argparse import ArgumentParser, Namespace
 from collections import deque
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ from pathlib import Path
 from ..audit import Certification, write_certificate
 from ..audit.figures import radius_text
 from ..audit.records import ImageRecord
+from ..audit.tally import is_weaker_in_its_file, resize_caveat
 from ..audit.writers import check_output
 from ..models.base import DEFAULT_EPS
 from .options import add_model_and_data, print_warnings, printable, radius, summary_lines
@@ -30,10 +32,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> int:
     if args.output:
         check_output(args.output)
+    radii, weaker = args.eps or [DEFAULT_EPS], 0
     certification = Certification(
         args.model,
         args.data,
-        args.eps or [DEFAULT_EPS],
+        radii,
         split=args.split,
         limit=args.limit,
         skip_corrupt=args.skip_corrupt,
@@ -41,10 +44,12 @@ def run(args: Namespace) -> int:
     header, listed = certification.header, list[ImageRecord]()
 
     def images() -> Iterator[ImageRecord]:
+        nonlocal weaker
         is_few = len(certification.inputs) <= _MOST_LISTED
         for image in certification:
             if is_few:
                 listed.append(image)
+            weaker += is_weaker_in_its_file(image, radii)
             yield image
 
     if args.output:
@@ -53,6 +58,8 @@ def run(args: Namespace) -> int:
         deque(images(), maxlen=0)
     footer = certification.footer()
     print_warnings(certification.inputs)
+    if weaker:
+        print(resize_caveat(weaker), file=sys.stderr)
     if args.json:
         figures = {**footer.summary.model_dump(), "lipschitz": header.lipschitz, "split": footer.data.split}
         print(json.dumps(figures | ({"results": [vars(image) for image in listed]} if listed else {})))

@@ -7,9 +7,10 @@ from pathlib import Path
 from torch import Tensor
 
 from ..audit import pgd_l2
-from ..data import load_splits
+from ..audit.figures import radius_text
 from ..hub import load_model
 from ..training import load_config, train
+from ..training.images import read_splits
 from .train import summary
 
 _SHADES = " .:+#@"
@@ -28,8 +29,7 @@ def run(args: Namespace) -> int:
     if not results:
         return 0
     model = load_model(output / "model")
-    size = (config.data.img_size[0], config.data.img_size[1]) if config.data.img_size else None
-    pixels = load_splits(config.data.source, img_size=size).test.images / 255
+    pixels = read_splits(config.data, (model.in_chans, *model.img_size)).test.images / 255
     label, radius, certified = model.certify(pixels, config.eps)
 
     order = radius.argsort(descending=True)
@@ -38,7 +38,7 @@ def run(args: Namespace) -> int:
         [
             *_drawing(pixels[index]),
             f"reads as {int(label[index])}",
-            f"radius {float(radius[index]):.3f}",
+            f"radius {radius_text(float(radius[index]))}",
             "certified" if certified[index] else "not certified",
         ]
         for index in shown
@@ -50,7 +50,7 @@ def run(args: Namespace) -> int:
     attacked = pgd_l2(model, pixels, label, radius)
     broken = int(((model(attacked).argmax(1) != label) & (radius > 0)).sum())
     print(f"\nAn l2 attack inside each image's radius changed {broken} of {len(pixels)} predictions.")
-    print(summary(results, output))
+    print(summary(results, output, config.data.skip_corrupt))
     return int(broken > 0)
 
 

@@ -22,8 +22,7 @@ _COMMANDS = {
 }
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    """Exit with 0 for success, 1 for a failed check and 2 for bad input."""
+def parse(argv: Sequence[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="lipshift", description="Image classifiers with a proven l2 radius."
     )
@@ -37,6 +36,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         if "overrides" not in args or any(word.startswith("-") for word in left_over):
             parser.error(f"unrecognized arguments: {' '.join(left_over)}")
         args.overrides += left_over
+    return args
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Exit with 0 for success, 1 for a failed check and 2 for bad input."""
+    args = parse(argv)
     try:
         return int(_COMMANDS[args.command].run(args))
     except (InputError, OSError) as error:

@@ -3,11 +3,11 @@
 import math
 import sys
 from argparse import ArgumentParser, ArgumentTypeError
-from fractions import Fraction
 
 from ..audit import Inputs
 from ..audit.figures import bound_text, radius_text, share_text
 from ..audit.records import Summary
+from ..training.config import parse_number
 
 
 def add_model_and_data(parser: ArgumentParser) -> None:
@@ -27,11 +27,10 @@ def add_model_and_data(parser: ArgumentParser) -> None:
 
 def radius(text: str) -> float:
     try:
-        top, slash, bottom = text.partition("/")
-        value = float(Fraction(float(top)) / Fraction(float(bottom) if slash else 1))
+        value = parse_number(text)
     except (ValueError, ArithmeticError):
         value = math.nan
-    if not value >= 0:
+    if not 0 <= value < math.inf:
         raise ArgumentTypeError(
             f"{text!r} is not a radius: give a number, zero or more, such as 36/255 or 0.5"
         )

@@ -9,6 +9,7 @@ from signal import SIGINT
 from typing import Any
 
 from .. import hub
+from ..audit.figures import bound_text, radius_text, share_text
 from ..errors import InputError
 from ..training import TrainConfig, checkpoint, folder, load_config, shipped_configs, train
 from ..training.config import ModelConfig
@@ -79,15 +80,16 @@ def run(args: Namespace) -> int:
 
 def summary(results: dict[str, Any], output: Path, skip_corrupt: bool = False) -> str:
     lines = [
-        f"On {results['images']:,} {results['split']} images: clean {results['clean']:.1%}, "
-        f"proven VRA {results['vra']:.1%} at l2 radius {results['eps']:.4g}, "
-        f"proven bound {results['lipschitz']:.4g}"
+        f"On {results['images']:,} {results['split']} images: clean {share_text(results['clean'])}, "
+        f"proven VRA {share_text(results['vra'])} at l2 radius {radius_text(results['eps'])}, "
+        f"proven bound {bound_text(results['lipschitz'])}"
     ]
     if "majority_baseline" in results:
         baseline = results["majority_baseline"]
         # A constant answer is certified at every radius, so the baseline is one for VRA too.
         verdict = "; this model certifies no more than that" if results["vra"] <= baseline else ""
-        lines.append(f"Always answering {results['majority_class']!r} would get {baseline:.1%}{verdict}")
+        answer = results["majority_class"]
+        lines.append(f"Always answering {answer!r} would get {share_text(baseline)}{verdict}")
     command = ["lipshift", "certify", _word(output), _word(results["data"]), "--split", results["split"]]
     if results["eps"] != TrainConfig().eps:
         command += ["--eps", repr(results["eps"])]

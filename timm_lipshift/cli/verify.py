@@ -4,6 +4,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from ..audit import verify
+from ..audit.tally import count_weaker_in_their_files, resize_caveat
 from .options import printable, summary_lines
 
 
@@ -20,6 +21,8 @@ def run(args: Namespace) -> int:
     if data.skipped:
         scope += f", without {len(data.skipped)} unreadable file(s)"
     print(f"Verified {scope}:", "\n  ".join(summary_lines(certificate.summary, certificate.lipschitz)))
+    if weaker := count_weaker_in_their_files(certificate):
+        print(f"  {resize_caveat(weaker)}")
     model = certificate.model
     for line in (
         f"model {args.model or model.source}: {model.architecture} with {model.arguments}",

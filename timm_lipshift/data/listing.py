@@ -1,6 +1,7 @@
 """What a source holds, before any pixel is read."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -34,3 +35,9 @@ class Listing:
 
 
 Listings = dict[str, Listing]
+
+
+def last_word_in(path: Sequence[str], known: Container[str]) -> str | None:
+    """Find a word, such as a split's, in the name of a file or else of its folder."""
+    words = re.split("[^a-z]+", "/".join(path[-2:]).lower())
+    return next((word for word in reversed(words) if word in known), None)

@@ -78,8 +78,7 @@ class EncodedImages(StoredImages):
             digest = hashlib.sha256()
             # Reading reports a file that fails here, whichever error its archive raises.
             with suppress(Exception), open_file() as file:
-                while chunk := file.read(1 << 20):
-                    digest.update(chunk)
+                digest = hashlib.file_digest(file, "sha256")  # type: ignore[call-overload]
             yield digest.digest()
 
 

@@ -4,11 +4,11 @@ import json
 import math
 import shlex
 from collections.abc import Iterator, Sequence
-from decimal import ROUND_CEILING, Context
 from typing import Any
 
 import yaml
 
+from ..audit.figures import bound_text, share_text
 from .datasets import DATASETS
 from .markdown import code_block, json_list, table, text
 from .record import HIDDEN_PATH, Accuracy, Attack, CardRecord, Stage
@@ -119,9 +119,7 @@ def _results(record: CardRecord) -> Iterator[str]:
         yield from _accuracy(record.accuracy, record.dataset)
     else:
         yield "No accuracy is on record for these weights. `lipshift certify MODEL DATA` measures it."
-    # To the nearest digit, the figure could fall below the proven one.
-    bound = Context(prec=6, rounding=ROUND_CEILING).create_decimal(record.lipschitz)
-    yield f"The proven l2 Lipschitz bound, from pixels to logits, is {bound:g}."
+    yield f"The proven l2 Lipschitz bound, from pixels to logits, is {bound_text(record.lipschitz)}."
     if record.attack:
         yield from _attack(record.attack)
 
@@ -135,7 +133,7 @@ def _accuracy(accuracy: Accuracy, dataset: str | None) -> Iterator[str]:
     )
     yield table(
         ["Clean", *(f"VRA at {_radius(at.eps)}" for at in accuracy.certified)],
-        [f"{accuracy.clean:.2%}", *(f"{at.vra:.2%}" for at in accuracy.certified)],
+        [share_text(accuracy.clean, 2), *(share_text(at.vra, 2) for at in accuracy.certified)],
     )
 
 
@@ -145,7 +143,7 @@ def _attack(attack: Attack) -> Iterator[str]:
         "The true robust accuracy on these images lies between the certified and the attacked figure."
         + ("" if attack.certified_attacked else " Certified images were counted as robust, unattacked.")
     )
-    shares = (f"{share:.1%}" for share in (attack.vra, attack.robust, attack.clean))
+    shares = map(share_text, (attack.vra, attack.robust, attack.clean))
     yield table(
         ["Images", "Certified", "Attacked", "Clean", "Broken certificates"],
         [f"{attack.images:,}", *shares, str(attack.broken_certificates)],

@@ -1,6 +1,5 @@
 """The settings of a run. Defaults are the paper's; `docs/training.md` explains each."""
 
-from fractions import Fraction
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
@@ -8,11 +7,16 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 from ..models.base import DEFAULT_EPS
 
 
-def _number(value: object) -> object:
+def parse_number(text: str) -> float:
     """Read `36/255`, and `5e-4`, which YAML leaves as text."""
+    top, slash, bottom = text.partition("/")
+    return float(top) / (float(bottom) if slash else 1)
+
+
+def _number(value: object) -> object:
     if isinstance(value, str) and len(value) < 64:
         try:
-            return float(Fraction(value.replace(" ", ""))) if "/" in value else float(value)
+            return parse_number(value)
         except (ValueError, ZeroDivisionError):
             pass
     return value

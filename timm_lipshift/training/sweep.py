@@ -9,10 +9,13 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+from ..audit.figures import bound_text, share_text
 from ..audit.report import write_report
+from ..drafts import drafting
 from ..errors import DivergenceError, InputError
+from ..hub import markdown
 from . import checkpoint, folder
-from .config import TrainConfig
+from .config import DataConfig, TrainConfig
 from .config_files import load_config, read_values, shipped_configs, with_values
 from .resume import check_same_settings
 from .run import train
@@ -70,36 +73,38 @@ def run_sweep(runs: list[SweepRun], output: str | Path) -> str:
         place = output / run.name
         print(f"Run {number} of {len(runs)}: {run.name}", file=sys.stderr)
         try:
-            if not (place / "results.json").exists():
+            # Only training can tell whether images under another name are the same ones.
+            if not (place / "results.json").exists() or _data_of(place) != run.config.data:
                 train(run.config, place, resume=folder.holds_run(place))
             results[run.name] = json.loads((place / "results.json").read_bytes())
         except DivergenceError as error:  # in a sweep of learning rates that is a result
             print(error, file=sys.stderr)
     table = _table(runs, results)
-    folder.write_text(output, "table.md", table)
+    with drafting(output / "table.md") as draft:
+        draft.write_text(table, encoding="utf-8")
     if results:
         write_report([output / name for name in results], output / "report.html")
     return table
 
 
+def _data_of(run: Path) -> DataConfig:
+    return load_config(run / "config.yaml").data
+
+
 def _table(runs: list[SweepRun], results: dict[str, Any]) -> str:
     header = [*runs[0].values, "Last validation VRA", "Test clean", "Test VRA (proven)", "Bound", "Minutes"]
-    rows = [header, ["---"] * len(header)]
+    rows = []
     for run in runs:
         cells = ["diverged", "", "", "", ""]
         if result := results.get(run.name):
             last = result["history"][-1]
             kind = "proven" if last["proven"] else "estimated"
             cells = [
-                f"{last['vra']:.1%} ({kind})" if "vra" in last else "",
-                f"{result['clean']:.1%}",
-                f"{result['vra']:.1%}",
-                f"{result['lipschitz']:.4g}",
+                f"{share_text(last['vra'])} ({kind})" if "vra" in last else "",
+                share_text(result["clean"]),
+                share_text(result["vra"]),
+                bound_text(result["lipschitz"]),
                 f"{result['training_seconds'] / 60:.1f}",
             ]
-        rows.append([*(_as_text(value) for value in run.values.values()), *cells])
-    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
-
-
-def _as_text(value: object) -> str:
-    return re.sub(r"[\\`*\[\]<>|&~$]", r"\\\g<0>", " ".join(str(value).split()))
+        rows.append([*(markdown.text(str(value)) for value in run.values.values()), *cells])
+    return markdown.table(header, *rows) + "\n"

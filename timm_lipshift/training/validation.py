@@ -6,6 +6,7 @@ import torch
 
 from ..audit import evaluate
 from ..audit.evaluation import predict
+from ..audit.figures import bound_text, share_text
 from ..data import ImageSet
 from ..models import CertifiedModel
 from .config import TrainConfig
@@ -45,9 +46,10 @@ def describe(figures: dict[str, Any]) -> str:
     kind = "proven" if figures["proven"] else "estimated"
     line = f"epoch {figures['epoch']}  loss {figures['loss']:.3f}"
     if "vra" in figures:
-        line += f"  | validation: clean {figures['clean']:.1%}  VRA {figures['vra']:.1%} ({kind})"
+        clean, vra = share_text(figures["clean"]), share_text(figures["vra"])
+        line += f"  | validation: clean {clean}  VRA {vra} ({kind})"
         line += f"  TRADES loss {figures['trades_loss']:.3f}"
-    return f"{line}  bound {figures['lipschitz']:.4g} ({kind})"
+    return f"{line}  bound {bound_text(figures['lipschitz'])} ({kind})"
 
 
 def tracker_values(figures: dict[str, Any]) -> dict[str, float]:

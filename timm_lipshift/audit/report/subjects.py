@@ -16,7 +16,7 @@ from ...errors import InputError
 from ..certification import Certification
 from ..inputs import pixel_digest
 from ..records import CertificateFile, ImageRecord, read_certificate
-from ..tally import Tally
+from ..tally import Tally, count_weaker_in_their_files, resize_caveat
 
 _SHOWN = 8
 _THUMBNAIL = 96
@@ -37,6 +37,11 @@ class Subject:
         return [
             image for image in results if image.label is not None and image.true_label in (None, image.label)
         ]
+
+    @property
+    def caveat(self) -> str:
+        weaker = count_weaker_in_their_files(self.certificate)
+        return resize_caveat(weaker) if weaker else ""
 
     def share_beyond(self, radii: np.ndarray) -> np.ndarray:
         found = np.sort([image.radius for image in self.counted])
@@ -95,14 +100,17 @@ def load_subject(path: Path, data: str | None) -> Subject:
         raise InputError(f"{path} is damaged: a label is not one of its classes, or a bound is not positive")
     prefix, _, folder = certificate.model.source.partition(":")
     results = _read_results(Path(folder).parent) if prefix == "local-dir" else None
-    history = results["history"] if results else []
+    # The folder may have been trained anew since.
+    is_same_run = results and results["weights_sha256"] in (None, certificate.model.sha256)
+    history = results["history"] if results and is_same_run else []
     return Subject(path.stem, certificate, history, False, data or certificate.data.source)
 
 
 def _read_results(run: Path) -> dict[str, Any] | None:
     try:
         results = json.loads((run / "results.json").read_bytes())
-        return {key: results[key] for key in ("data", "eps", "split", "history")}
+        required = {key: results[key] for key in ("data", "eps", "split", "history")}
+        return required | {"weights_sha256": results.get("weights_sha256")}
     except (OSError, ValueError, KeyError, TypeError):
         return None
 

@@ -13,6 +13,7 @@ from ...errors import InputError
 from ...models import class_names, open_model
 from ..image_set import ImageSet
 from ..loading import load_splits
+from ..pixels import LUMA
 
 _FITTED_PER_CLASS = 200
 _BATCH = 64
@@ -26,7 +27,7 @@ class Labeller:
         self.model.to(device).eval()
         self.device, self.config, self.head = device, resolve_model_data_config(self.model), None
         if data:
-            real = load_splits(data).train
+            real = load_splits(data, max_side=max(self.config["input_size"][1:])).train
             self.classes, self.head = real.classes, self._fit(real)
         else:
             self.classes = class_names(self.model)
@@ -58,7 +59,9 @@ class Labeller:
     def _outputs(self, images: Tensor) -> Tensor:
         channels, *sides = self.config["input_size"]
         x = F.interpolate(images.to(self.device) / 255, sides, mode="bilinear", antialias=True)
-        if x.shape[1] != channels:
+        if (x.shape[1], channels) == (3, 1):
+            x = (x * x.new_tensor(LUMA)[:, None, None]).sum(1, keepdim=True)
+        elif x.shape[1] != channels:
             x = x.mean(1, keepdim=True).expand(-1, channels, -1, -1)
         mean, std = (x.new_tensor(self.config[key])[:, None, None] for key in ("mean", "std"))
         return self.model((x - mean) / std).float().cpu()

@@ -14,9 +14,9 @@ import numpy as np
 
 from ...errors import InputError
 from ..decoding import Opener
-from ..files import FileTree, RelativePath, is_image
+from ..files import FileTree, is_image
 from ..labels import as_vector, is_numbered, read_labels
-from ..listing import SPLIT_NAMES, UNSPLIT, Listing, Listings
+from ..listing import SPLIT_NAMES, UNSPLIT, Listing, Listings, last_word_in
 from ..stored_images import EncodedImages
 
 _IMAGE_COLUMNS = ("image", "img")
@@ -29,10 +29,10 @@ def read_folder(tree: FileTree) -> Listings:
     paths = [path for path in tree.paths if path[-1].lower().endswith(".parquet")]
     if not paths or len({path[:-1] for path in tree.paths if len(path) > 1 and is_image(path[-1])}) > 1:
         return {}
-    has_splits = any(map(_split_of, paths))
+    has_splits = any(last_word_in(path, SPLIT_NAMES) for path in paths)
     shards: dict[str, list[Path]] = defaultdict(list)
     for path in paths:
-        split = _split_of(path) if has_splits else UNSPLIT
+        split = last_word_in(path, SPLIT_NAMES) if has_splits else UNSPLIT
         if split is None:
             raise InputError(
                 f"{tree.locate(path)} belongs to no split. Move it away, or put one of "
@@ -77,11 +77,6 @@ class _Shards(EncodedImages):
         for row, content in enumerate(content for file in self._files for content in _images(file)):
             if is_chosen[row]:
                 yield row, partial(io.BytesIO, content)
-
-
-def _split_of(path: RelativePath) -> str | None:
-    words = re.split(r"[^a-z]+", "/".join(path[-2:]).lower())
-    return next((word for word in reversed(words) if word in SPLIT_NAMES), None)
 
 
 def _check_shards(files: list[Path]) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ...errors import InputError
 from ..files import FileTree, RelativePath, is_image, list_folder
-from ..listing import UNSPLIT, Listing, Listings
+from ..listing import UNSPLIT, Listing, Listings, last_word_in
 from ..stored_images import ImageFiles
 from .file_finder import FileFinder
 from .table_layout import SPLIT_WORDS, Layout, Row, read_layout
@@ -76,8 +76,8 @@ def read(finder: FileFinder, path: RelativePath, allow_missing: bool) -> Table |
 
 
 def split_in_name(path: RelativePath) -> str | None:
-    words = re.split("[^a-z]+", "/".join(path[-2:]).lower())
-    return next((SPLIT_WORDS[word] for word in reversed(words) if word in SPLIT_WORDS), None)
+    word = last_word_in(path, SPLIT_WORDS)
+    return SPLIT_WORDS[word] if word else None
 
 
 def _read_code_page(
