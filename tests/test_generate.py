@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -55,6 +56,13 @@ def test_the_model_is_evaluated_at_the_chosen_timesteps():
     assert json.loads(str(np.load("set.npz")["provenance"]))["timesteps"] == [650, 200]
 
 
+def test_bfloat16_gives_nearly_the_same_images():
+    plain, rough = (Sampler("ddpm", (300, 100), torch.device("cpu"), flag)(4, 0) for flag in (False, True))
+    assert 0 < (plain.float() - rough).abs().mean() < 2
+    assert main([*COMMAND, "set.npz", "--bfloat16"]) == 0
+    assert json.loads(str(np.load("set.npz")["provenance"]))["bfloat16"] is True
+
+
 def test_the_most_confident_of_each_class_are_kept_as_evenly_as_they_allow():
     labels, leads = np.array([1, 0, 1, 2, 1, 0, 0, 1]), np.array([5.0, 1, 7, 0, 6, 3, 2, 9])
     assert most_confident(labels, leads, 5).tolist() == [5, 6, 7, 2, 3]
@@ -72,6 +80,9 @@ def test_resumed_and_shared_runs_give_the_same_images(monkeypatch, capsys):
 
     monkeypatch.setattr(Sampler, "__call__", interrupted)
     assert main([*COMMAND, "resumed.npz"]) == 130
+    record = Path(".resumed.npz.chunks/settings.json")  # as written before these options existed
+    older = {k: v for k, v in json.loads(record.read_text()).items() if k not in ("timesteps", "bfloat16")}
+    record.write_text(json.dumps(older))
     assert main([*COMMAND, "resumed.npz", "--seed", "1"]) == 2 and "seed was 0" in capsys.readouterr().err
     assert main([*COMMAND, "resumed.npz"]) == 0 and len(calls) == 5
     launch = [

@@ -37,6 +37,7 @@ class Generation:
     seed: int = 0
     timesteps: Sequence[int] | None = None
     """Where to evaluate the model, in place of `steps` evenly spaced times."""
+    bfloat16: bool = False
 
     def __post_init__(self) -> None:
         for name, least in (("count", 1), ("steps", 1), ("batch_size", 1), ("seed", 0)):
@@ -65,7 +66,7 @@ def generate(settings: Generation, output: str | Path) -> dict[str, int] | None:
     if output.suffix != ".npz" or output.exists():
         raise InputError(f"The output must be a new file that ends in .npz; got {output}")
     state = PartialState(cpu=not torch.cuda.is_available())
-    sampler = Sampler(settings.diffusion, settings.timesteps or settings.steps, state.device)
+    sampler = Sampler(settings.diffusion, settings.timesteps or settings.steps, state.device, settings.bfloat16)
     labeller = Labeller(settings.labeller, settings.data, state.device)
     provenance = {
         "format_version": FORMAT,
@@ -118,7 +119,7 @@ def _claim(folder: Path, provenance: dict[str, Any]) -> None:
     if not record.exists():
         with drafting(record) as draft:
             draft.write_text(json.dumps(provenance))
-    earlier = json.loads(record.read_text())
+    earlier = asdict(Generation(count=1)) | json.loads(record.read_text())  # an older record lacks some
     if changed := [
         f"{key} was {earlier.get(key)!r}" for key in provenance if earlier.get(key) != provenance[key]
     ]:

@@ -12,10 +12,13 @@ from ...errors import InputError
 class Sampler:
     """A diffusers `DDPMPipeline`, from the Hub or a folder, run with DPM-Solver++ (Lu et al. 2022).
 
-    `steps` is a count of evenly spaced timesteps, or the timesteps themselves.
+    `steps` is a count of evenly spaced timesteps, or the timesteps themselves. With `bfloat16` the network
+    runs in that type, and the solver still in float32.
     """
 
-    def __init__(self, source: str, steps: int | Sequence[int], device: torch.device) -> None:
+    def __init__(
+        self, source: str, steps: int | Sequence[int], device: torch.device, bfloat16: bool = False
+    ) -> None:
         try:
             from diffusers import DDPMPipeline, DPMSolverMultistepScheduler
         except ImportError:
@@ -26,6 +29,7 @@ class Sampler:
         except Exception as error:  # diffusers and the Hub client each raise their own kinds
             raise InputError(f"Cannot load the diffusion model {source}: {error}") from error
         self.unet, self.steps, self.device = pipeline.unet.to(device).eval(), steps, device
+        self.bfloat16 = bfloat16
         trained_on = self.scheduler.config.num_train_timesteps
         if not isinstance(steps, int) and max(steps) >= trained_on:
             raise InputError(f"The timesteps of {source} end at {trained_on - 1}; got {max(steps)}")
@@ -44,7 +48,9 @@ class Sampler:
         else:
             self.scheduler.set_timesteps(timesteps=list(self.steps))
         for time in self.scheduler.timesteps:
-            x = self.scheduler.step(self.unet(x, time).sample, time, x).prev_sample
+            with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bfloat16):
+                noise = self.unet(x, time).sample
+            x = self.scheduler.step(noise.to(x.dtype), time, x).prev_sample
         if not x.isfinite().all():
             raise InputError("The diffusion model gave values that are not finite; try more --steps")
         return ((x.clamp(-1, 1) + 1) * 127.5).round().to("cpu", torch.uint8)
