@@ -239,10 +239,22 @@ def test_a_step_never_reads_a_value_back_from_the_device(tmp_path, name):
     ] == []
 
 
-def test_only_long_runs_are_compiled():
+@pytest.mark.parametrize("matrix_units", [False, True])
+def test_a_cpu_compiles_only_long_runs_on_matrix_units(monkeypatch, matrix_units):
+    monkeypatch.setattr(runtime, "device_type", lambda: "cpu")
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: matrix_units)
     config, model = (
         load_config("lipshiftv2_nano", ["runtime.precision=bf16"]),
         timm.create_model("lipshiftv2_nano"),
     )
     assert not runtime.choose(config, model, 100_000)["compile"]
-    assert runtime.choose(config, model, 10**9)["compile"]
+    assert runtime.choose(config, model, 10**9)["compile"] == matrix_units
+
+
+@pytest.mark.parametrize(("share", "mild_steps"), [(0, 0), (0.25, 2), (1, 8)])
+def test_a_mild_finish_covers_the_last_steps(tmp_path, monkeypatch, share, mild_steps):
+    trainer, asked = tiny_trainer("lipshiftv2_pico", tmp_path, "max_steps=8", f"data.mild_finish={share}"), []
+    batch = trainer.batches.batch
+    monkeypatch.setattr(trainer.batches, "batch", lambda step, mild: asked.append(mild) or batch(step, mild))
+    trainer.fit()
+    assert asked == [False] * (8 - mild_steps) + [True] * mild_steps

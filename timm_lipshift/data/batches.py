@@ -58,8 +58,11 @@ class Batches:
         self._slots = np.arange(rank, batch_size, world_size)
         self.steps_per_epoch = math.ceil(len(real) / self._real_count)
 
-    def batch(self, step: int) -> tuple[torch.Tensor, torch.Tensor]:
-        """This rank's float32 images in [0, 1] (NCHW, channels-last) and int64 labels, on the device."""
+    def batch(self, step: int, mild: bool = False) -> tuple[torch.Tensor, torch.Tensor]:
+        """This rank's float32 images in [0, 1] (NCHW, channels-last) and int64 labels, on the device.
+
+        A `mild` batch is cropped by at most one pixel, and has no jitter or erasure.
+        """
         if step < 0:
             raise InputError(f"The step must be 0 or more, not {step}.")
         is_real = self._slots < self._real_count
@@ -68,8 +71,8 @@ class Batches:
             more_images, more_labels = self._draw_generated(step, self._slots[~is_real] - self._real_count)
             images, labels = torch.cat([images, more_images]), torch.cat([labels, more_labels])
         if self._crop_padding or self._flip:
-            images = self._augment(images, step)
-        if self._jitter or self._erase:
+            images = self._augment(images, step, min(1, self._crop_padding) if mild else self._crop_padding)
+        if (self._jitter or self._erase) and not mild:
             return self._repaint(images / 255, step).contiguous(memory_format=torch.channels_last), labels
         return images.to(torch.float32, memory_format=torch.channels_last).div_(255), labels
 
@@ -87,10 +90,10 @@ class Batches:
         images, labels = self._generated.take(self._generated_order.at(positions))
         return self._send(images), self._send(labels)
 
-    def _augment(self, images: torch.Tensor, step: int) -> torch.Tensor:
+    def _augment(self, images: torch.Tensor, step: int, padding: int) -> torch.Tensor:
         # Every rank draws for the whole batch, so that the number of ranks changes nothing.
         rng = generator(self._seed, Purpose.AUGMENTATION, step)
-        shifts = rng.integers(-self._crop_padding, self._crop_padding, (self._batch_size, 2), endpoint=True)
+        shifts = rng.integers(-padding, padding, (self._batch_size, 2), endpoint=True)
         flips = (rng.random(self._batch_size) < 0.5) & self._flip
         return crop_and_flip(images, self._send(shifts[self._slots]), self._send(flips[self._slots]))
 

@@ -74,6 +74,7 @@ class DataConfig(Section):
     flip: bool = False
     jitter: Rate = 0.0
     erase: Whole = 0
+    mild_finish: Share = 0.0
     generated: Text | None = None
     generated_count: Count | None = None
     generated_ratio: NonNegative = 3.0

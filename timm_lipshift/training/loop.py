@@ -153,7 +153,8 @@ class Trainer:
 
     def _parts(self, step: int) -> list[tuple[Tensor, Tensor]]:
         """Split a batch by stride, so that each part mixes real and generated images alike."""
-        (images, labels), count = self.batches.batch(step), self.config.accumulation
+        mild = self.total_steps - step <= self.config.data.mild_finish * self.total_steps
+        (images, labels), count = self.batches.batch(step, mild), self.config.accumulation
         first, layout = count * (self.team.rank % self._dealers), torch.channels_last
         strides = [slice(first + part, None, count * self._dealers) for part in range(count)]
         return [(images[rows].contiguous(memory_format=layout), labels[rows]) for rows in strides]

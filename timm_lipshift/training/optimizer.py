@@ -64,8 +64,9 @@ class OrthogonalAdamW(torch.optim.AdamW):
         if tall:
             point, grad = point.mT, grad.mT
 
-        overlap = grad @ point.mT
-        tangent = torch.baddbmm(grad, overlap + overlap.mT, point, alpha=-0.5)
+        grad, rough_point = grad.to(self.direction_dtype), point.to(self.direction_dtype)
+        overlap = grad @ rough_point.mT
+        tangent = torch.baddbmm(grad, overlap + overlap.mT, rough_point, alpha=-0.5)
         point = point.add(orthogonalized(tangent, self.direction_dtype), alpha=-lr)
         point = torch.baddbmm(point, point @ point.mT, point, beta=1.5, alpha=-0.5)
         torch._foreach_copy_(weights, list((point.mT if tall else point).reshape(-1, *weights[0].shape)))

@@ -47,8 +47,9 @@ def choose(config: TrainConfig, model: CertifiedModel, images_to_see: int) -> Ch
     precision = best_precision(device) if wish.precision == "auto" else wish.precision
     compile_ = wish.compile
     if compile_ == "auto":
-        # In float32 on a CPU the hand-written paths, which compilation bypasses, are as fast or faster.
-        may_pay = (device, precision) != ("cpu", "fp32")
+        # On a CPU the hand-written paths, which compilation bypasses, are as fast, unless matrix units
+        # leave little but element-wise work.
+        may_pay = device != "cpu" or (precision == "bf16" and torch.cpu._is_amx_tile_supported())
         compile_ = may_pay and forward_flops(model) * images_to_see >= _FLOPS_WORTH_COMPILING[device]
     return Choices(
         device=device,
