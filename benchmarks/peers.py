@@ -11,7 +11,6 @@ import math
 import time
 from collections.abc import Callable
 from functools import partial
-from itertools import count
 
 import psutil
 import schedulefree
@@ -123,14 +122,16 @@ def main() -> None:
     model, loss = RECIPES[args.peer](
         args.width, args.temperature, args.eps_multiple * math.sqrt(2) * DEFAULT_EPS
     )
-    optimizer = schedulefree.AdamWScheduleFree(model.parameters(), lr=args.lr, weight_decay=0)
+    # Without a warm-up, the first step outruns torchlip's power iteration, and its weights become NaN.
+    optimizer = schedulefree.AdamWScheduleFree(model.parameters(), args.lr, weight_decay=0, warmup_steps=30)
     # The clock starts with the process, and stops while measuring.
-    started, steps = psutil.Process().create_time(), count()
+    started, step = psutil.Process().create_time(), 0
     for seconds in args.seconds:
         model.train()
         optimizer.train()
         while time.time() - started < seconds:
-            x, labels = batches.batch(step := next(steps))
+            x, labels = batches.batch(step)
+            step += 1
             with torch.autocast("cpu", torch.bfloat16, enabled=best_precision("cpu") == "bf16"):
                 logits = model(x - 0.5)
             loss(logits.float(), labels).backward()

@@ -17,12 +17,12 @@ import matplotlib.pyplot as plt
 Point = dict[str, float]
 
 OURS = "lipshiftv2_pico (bound proven)"
-# From a first, coarse tuning on a validation split. Tune further before publishing a comparison.
+# The best of the settings that docs/benchmarks.md lists, by `peers.py --tune`.
 PEERS = {
-    "deel-torchlip (bound assumed)": "torchlip --width 16 --lr 3e-3",
-    "orthogonium (bound assumed)": "orthogonium-staged --width 16 --lr 2e-2",
+    "deel-torchlip (bound assumed)": "torchlip --width 16 --lr 2e-2 --temperature 0.5 --eps-multiple 3",
+    "orthogonium (bound assumed)": "orthogonium-staged --width 16 --lr 1e-2 --temperature 1 --eps-multiple 4",
 }
-OUR_EPOCHS = [1, 2, 10]
+OUR_EPOCHS = [1, 2, 4]
 
 
 def ours(data: str, epochs: int) -> Point:

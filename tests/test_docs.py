@@ -1,24 +1,101 @@
+"""The manual's snippets run, its links lead somewhere, and it names all that the package offers."""
+
 import re
+import shlex
+from argparse import ArgumentParser
+from importlib import import_module
 from pathlib import Path
 
-from timm_lipshift.cli import main
+import numpy as np
+import pytest
+import timm
+import torch
+from PIL import Image
+
+from timm_lipshift.cli.main import _COMMANDS, main, parse
 from timm_lipshift.training import TrainConfig, shipped_configs
 from timm_lipshift.training.config_files import flatten
+from timm_lipshift.training.sweep import shipped_sweeps
 
 ROOT = Path(__file__).parent.parent
+PAGES = {
+    path.relative_to(ROOT).as_posix(): path.read_text(encoding="utf-8")
+    for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+}
+MANUAL = "".join(PAGES.values())
+# These need the Hub or a downloaded data set. Such commands are only parsed.
+ONLINE = re.compile(r"hf-hub:|\b(push|generate|sweep)\b|(?<![\w.])cifar10\b")
 
 
-def test_the_demo_and_the_python_snippets_run(tmp_path, monkeypatch):
+def commands(block):
+    for line in block.replace("\\\n", "").splitlines():
+        line = re.sub(r"^accelerate launch train\.py", "lipshift train", line.partition(" > ")[0])
+        if line.startswith("lipshift "):
+            yield line
+
+
+@pytest.fixture
+def workspace(tmp_path, monkeypatch):
+    """The files that the pages take their reader to have."""
     monkeypatch.chdir(tmp_path)
-    assert main(["demo", "epochs=1"]) == 0
-    names = {}
-    for page in [ROOT / "README.md", ROOT / "docs/models.md", ROOT / "docs/certificates.md"]:
-        for snippet in re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL):
-            exec(snippet, names)
-    assert names["cert"].radius.shape == (1,) and (tmp_path / "my-model/config.json").exists()
+    random = np.random.default_rng(0)
+    for index in range(24):
+        folder = tmp_path / "photos" / ("cracked", "sound")[index % 2]
+        folder.mkdir(parents=True, exist_ok=True)
+        picture = Image.fromarray(random.integers(128, size=(8, 8, 3), dtype=np.uint8) + 99 * (index % 2))
+        picture.save(folder / f"{index}.png")
+    picture.resize((20, 12)).save("new-photo.jpg")
+    (tmp_path / "edm").mkdir()
+    np.savez("edm/part0.npz", image=np.zeros((1000, 8, 8, 1), np.uint8), label=np.arange(1000) % 10)
 
 
-def test_every_key_and_recipe_is_in_the_manual():
-    manual = "".join(path.read_text(encoding="utf-8") for path in ROOT.glob("docs/*.md"))
+@pytest.mark.parametrize(
+    "page", [page for page, text in PAGES.items() if re.search("```(python|bash)", text)]
+)
+def test_snippets_run(workspace, page):
+    names = {"timm": timm, "torch": torch, "model": timm.create_model("lipshiftv2_pico")}
+    for language, block in re.findall(r"```(python|bash)\n(.*?)```", PAGES[page], re.DOTALL):
+        if language == "python":
+            code = compile(block, page, "exec")
+            if "hf-hub:" not in block:
+                exec(code, {} if page == "README.md" else names)
+        for line in commands(block):
+            words = shlex.split(line, comments=True)[1:]
+            assert parse(words) if ONLINE.search(line) else main(words) == 0, line
+
+
+def test_the_demo_runs(workspace, capsys):
+    Path("photos/sound/torn.png").write_bytes(b"torn")
+    assert main(["demo", "epochs=1"]) == 0 and "changed 0 of 355" in capsys.readouterr().out
+    assert main(["demo", "epochs=1", "data.source=photos", "data.skip_corrupt=true", "batch_size=8"]) == 0
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_to_files_and_headings(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", PAGES[page]):
+        path = (ROOT / page).parent / target if target else ROOT / page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall("^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", line.lower()).replace(" ", "-") for line in headings]
+
+
+def test_every_key_recipe_and_sweep_is_in_the_manual():
     keys = [key.removeprefix("model.") for key in flatten(TrainConfig().model_dump()) if key != "model.name"]
-    assert [name for name in [*keys, *shipped_configs()] if not re.search(f"`{name}[`=]", manual)] == []
+    names = [*keys, *shipped_configs(), *shipped_sweeps()]
+    assert [name for name in names if not re.search(f"`{name}[`=]", MANUAL)] == []
+
+
+@pytest.mark.parametrize("name", _COMMANDS)
+def test_every_command_and_flag_is_in_the_manual(name):
+    _COMMANDS[name].add_arguments(parser := ArgumentParser())
+    assert f"`lipshift {name} " in PAGES["docs/reference.md"]
+    assert [flag for flag in re.findall(r"--[\w-]+", parser.format_usage()) if flag not in MANUAL] == []
+
+
+@pytest.mark.parametrize(
+    "part", ["", ".bounds", ".layers", ".models", ".data", ".audit", ".hub", ".training"]
+)
+def test_every_public_name_is_in_the_reference(part):
+    names = import_module(f"timm_lipshift{part}").__all__
+    assert [name for name in names if not re.search(f"`{name}[`(.]", PAGES["docs/reference.md"])] == []
