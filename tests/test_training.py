@@ -113,6 +113,7 @@ def test_accumulation_gives_the_whole_batchs_gradient(tmp_path):
     moments = []
     for count in (1, 4):
         settings = ["model.drop_rate=0", "model.drop_path_rate=0", "optimizer.clip=null", "loss.eps_ramp=0"]
+        settings += ["runtime.precision=fp32"]  # `auto` may be bfloat16, which rounds each part
         trainer = tiny_trainer("lipshift_t", tmp_path, *settings, f"accumulation={count}")
         trainer.objective.estimate.eval()  # each part would otherwise advance the power iteration
         trainer.step(0)

@@ -157,4 +157,6 @@ def test_a_mild_batch_keeps_flips_and_the_smallest_crop(padding, mild_padding):
     real = ImageSet(torch.randint(256, (8, 3, 9, 9), dtype=torch.uint8), torch.arange(8) % 2, ("a", "b"))
     common = {"batch_size": 8, "seed": 0, "flip": True}
     strong = Batches(real, **common, crop_padding=padding, jitter=0.5, erase=3)
-    assert torch.equal(strong.batch(2, mild=True)[0], Batches(real, **common, crop_padding=mild_padding).batch(2)[0])
+    assert torch.equal(
+        strong.batch(2, mild=True)[0], Batches(real, **common, crop_padding=mild_padding).batch(2)[0]
+    )
