@@ -51,7 +51,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def build_record(args: argparse.Namespace) -> CardRecord:
-    dataset = args.name.partition(".")[2].replace("_", "-")
+    dataset = SHIPPED[args.name].dataset.replace("_", "-")
     changes: dict[str, Any] = {key: value for key in ("hardware", "note") if (value := getattr(args, key))}
     if args.recipe and len(args.recipe) != len(args.run):
         raise InputError("Give one --recipe for each --run")

@@ -1,7 +1,9 @@
 """The shipped weights, and the core that `lipshift_t` is stored as."""
 
+import json
 import warnings
 
+import numpy as np
 import pytest
 import timm
 import torch
@@ -9,6 +11,7 @@ from reference import dense, norm, perturbed, small_model
 
 from timm_lipshift import InputError
 from timm_lipshift.bounds import Enclosure, convolution_bound
+from timm_lipshift.cli import main
 from timm_lipshift.models import class_names, open_model
 from timm_lipshift.models.core import expand_core, with_unit_gain
 from timm_lipshift.models.shipped import SHIPPED
@@ -95,6 +98,23 @@ def test_shipped_weights_load_offline_and_certify(name):
         assert (model.certify(torch.rand(2, 3, side, side)).radius > 0).all()
     if name == "lipshift_t.cifar10":
         assert sum(weight.numel() for weight in model.parameters()) == 60_518_698
+
+
+@pytest.mark.parametrize(
+    ("named", "status"),
+    [("lipshiftv2_nano.cifar10", 0), ("lipshiftv2_nano", 0), ("lipshiftv2_nano.cifar100", 1)],
+)
+def test_a_certificate_outlives_the_replacement_of_its_weights(tmp_path, capsys, named, status):
+    images, path = tmp_path / "images.npz", tmp_path / "certificate.json"
+    np.savez(images, image=np.random.default_rng(0).integers(256, size=(3, 32, 32, 3), dtype=np.uint8))
+    assert main(["certify", "lipshiftv2_nano.cifar10_v1", str(images), "--output", str(path)]) == 0
+    certificate = json.loads(path.read_text())
+    certificate["model"]["source"] = named
+    path.write_text(json.dumps(certificate))
+    capsys.readouterr()
+    assert main(["verify", str(path)]) == status
+    assert ("model lipshiftv2_nano.cifar10_v1" in capsys.readouterr().out) == (status == 0)
+    assert main(["verify", str(path), "--model", named]) == 1
 
 
 def test_the_shipped_files_fit_their_budget():

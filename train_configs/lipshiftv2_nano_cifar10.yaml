@@ -1,4 +1,4 @@
-# The shipped lipshiftv2_nano.cifar10. It continues from a run of lipshiftv2_nano_stage1, with more augmentation.
+# The shipped lipshiftv2_nano.cifar10_v1. It continues from a run of lipshiftv2_nano_stage1, with more augmentation.
 model:
   name: runs/lipshiftv2_nano_stage1
 data:

@@ -1,4 +1,4 @@
-# The first stage of the shipped lipshiftv2_nano.cifar10.
+# The first stage of the shipped lipshiftv2_nano.cifar10_v1.
 model:
   name: lipshiftv2_nano
 data:

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import CertificationError, CheckFailedError
+from ..models import open_model, weights_digest
+from ..models.shipped import renamed
 from .certification import ABSOLUTE_SLACK, RELATIVE_SLACK, Certification, layer_shares
 from .inputs import map_between
 from .records import CertificateFile, Header, ImageRecord, read_certificate
@@ -23,7 +25,7 @@ def verify(
     radii = [row.eps for row in claimed.summary.all_radii()]
     try:
         actual = Certification(
-            model or claimed.model.source,
+            model or model_source(claimed),
             data or claimed.data.source,
             radii,
             split=claimed.data.split,
@@ -53,6 +55,14 @@ def verify(
     _require_same("The data's", claimed.data.model_dump(exclude={"source"}), found)
     _require_same("The summary's", claimed.summary.model_dump(), tally.summary().model_dump())
     return claimed
+
+
+def model_source(claimed: Header) -> str:
+    """Say where a certificate's model is. Shipped weights that were replaced live on under another tag."""
+    source, sha256 = claimed.model.source, claimed.model.sha256
+    present = renamed(source, sha256)
+    # A lab's Hub namespace may still serve them under the first name.
+    return present if present and weights_digest(open_model(source)) != sha256 else source
 
 
 def _check_header(claimed: Header, actual: Header) -> None:

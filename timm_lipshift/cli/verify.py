@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ..audit import verify
 from ..audit.tally import count_weaker_in_their_files, resize_caveat
+from ..audit.verification import model_source
 from .options import printable, summary_lines
 
 
@@ -25,7 +26,7 @@ def run(args: Namespace) -> int:
         print(f"  {resize_caveat(weaker)}")
     model = certificate.model
     for line in (
-        f"model {args.model or model.source}: {model.architecture} with {model.arguments}",
+        f"model {args.model or model_source(certificate)}: {model.architecture} with {model.arguments}",
         f"weights' SHA-256 {model.sha256}",
         f"data {args.data or data.source}, SHA-256 {data.sha256}",
     ):

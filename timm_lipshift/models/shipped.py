@@ -1,5 +1,6 @@
 """The pretrained weights inside the package. `hub_cards/` says how each was trained and what it reaches."""
 
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,14 +14,19 @@ class Shipped:
     side: int = 32
     arguments: dict[str, Any] = field(default_factory=dict)
     """Where the trained shape departs from the variant's."""
+    former_sha256: str | None = None
+    """For weights that gave up their name to better ones: their `weights_digest`."""
+
+    @property
+    def dataset(self) -> str:
+        return re.sub(r"_v\d+$", "", self.name.partition(".")[2])
 
     @property
     def path(self) -> Path:
         return _FOLDER / f"{self.name}.safetensors"
 
     def pretrained_cfg(self) -> dict[str, Any]:
-        tag = self.name.partition(".")[2]
-        classes = (_FOLDER / f"{tag}.txt").read_text(encoding="utf-8").splitlines()
+        classes = (_FOLDER / f"{self.dataset}.txt").read_text(encoding="utf-8").splitlines()
         return {
             "file": str(self.path),
             "input_size": (3, self.side, self.side),
@@ -34,8 +40,21 @@ SHIPPED = {
     shipped.name: shipped
     for shipped in (
         Shipped("lipshiftv2_nano.cifar10"),
+        Shipped(
+            "lipshiftv2_nano.cifar10_v1",
+            former_sha256="40abf9fed7b03e4725d073546e48232d0ee0b90c4b0f0ca792c1afd22abec2a7",
+        ),
         Shipped("lipshiftv2_nano.cifar100"),
         Shipped("lipshiftv2_nano.tiny_imagenet", side=64, arguments={"patch_size": 8}),
         Shipped("lipshift_t.cifar10"),
     )
 }
+
+
+def renamed(name: str, sha256: str) -> str | None:
+    """Give the present name of the weights with this digest, if `name` once stood for them."""
+    for shipped in SHIPPED.values():
+        variant = shipped.name.partition(".")[0]
+        if shipped.former_sha256 == sha256 and name in (variant, f"{variant}.{shipped.dataset}"):
+            return shipped.name
+    return None

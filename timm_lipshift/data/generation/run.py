@@ -66,7 +66,9 @@ def generate(settings: Generation, output: str | Path) -> dict[str, int] | None:
     if output.suffix != ".npz" or output.exists():
         raise InputError(f"The output must be a new file that ends in .npz; got {output}")
     state = PartialState(cpu=not torch.cuda.is_available())
-    sampler = Sampler(settings.diffusion, settings.timesteps or settings.steps, state.device, settings.bfloat16)
+    sampler = Sampler(
+        settings.diffusion, settings.timesteps or settings.steps, state.device, settings.bfloat16
+    )
     labeller = Labeller(settings.labeller, settings.data, state.device)
     provenance = {
         "format_version": FORMAT,
@@ -120,8 +122,9 @@ def _claim(folder: Path, provenance: dict[str, Any]) -> None:
         with drafting(record) as draft:
             draft.write_text(json.dumps(provenance))
     earlier = asdict(Generation(count=1)) | json.loads(record.read_text())  # an older record lacks some
+    compared = [key for key in provenance if key != "labeller"]  # its hash decides: weights can be renamed
     if changed := [
-        f"{key} was {earlier.get(key)!r}" for key in provenance if earlier.get(key) != provenance[key]
+        f"{key} was {earlier.get(key)!r}" for key in compared if earlier.get(key) != provenance[key]
     ]:
         raise InputError(f"Cannot resume with other settings: {'; '.join(changed)}. Or delete {folder}")
 
