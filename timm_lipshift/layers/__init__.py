@@ -5,13 +5,14 @@ from .base import LayerBound, LipschitzLayer, provable
 from .container import LipschitzSequential
 from .conv import LiResConv, PatchConv
 from .head import AvgPool, NormalizedHead, NormalizedLinear
-from .norm import BatchCenter, CenterNorm, PixelNorm
+from .norm import BatchCenter, CenterNorm, ChannelCenter, PixelNorm
 from .shift import Shift
 
 __all__ = [
     "AvgPool",
     "BatchCenter",
     "CenterNorm",
+    "ChannelCenter",
     "LayerBound",
     "LiResConv",
     "LipschitzLayer",

@@ -96,6 +96,18 @@ class CenterNorm(LipschitzLayer):
 
 
 @provable
+class ChannelCenter(LipschitzLayer):
+    """Subtract each pixel's mean over channels: a projection, and CenterNorm without its weights."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x - x.mean(1, keepdim=True)
+
+    def prove(self, size: Size) -> LayerBound:
+        rounding = Rounding.of(math.prod(size), terms=size[0])
+        return LayerBound(1.0, "projection", size, rounding, worst_case=WorstCase(size[0] + 3, 2.0))
+
+
+@provable
 @register_notrace_module
 class BatchCenter(LipschitzLayer):
     """Subtract each channel's mean (the batch's in training, else a frozen one) and add a bias."""

@@ -10,13 +10,13 @@ from torch import Tensor, nn
 
 from ..bounds.convolution import convolution_method, tap_angles
 from ..errors import InputError
-from ..layers import BatchCenter, CenterNorm, MaxMin, PartialAbs, PatchConv, PixelNorm, Shift
+from ..layers import BatchCenter, CenterNorm, ChannelCenter, MaxMin, PartialAbs, PatchConv, PixelNorm, Shift
 from ..models import CertifiedModel
 from ..models.inference import strict_inference
 from ..models.lipshift import Block, PatchEmbed, PatchMerge
 from .power_iteration import PowerIteration
 
-_CONSTANT = (BatchCenter, MaxMin, PartialAbs, PixelNorm, Shift)
+_CONSTANT = (BatchCenter, ChannelCenter, MaxMin, PartialAbs, PixelNorm, Shift)
 _WARM_UP_ITERATIONS = 8
 
 
