@@ -100,3 +100,14 @@ def test_missing_images_are_noticed(parts):
         GeneratedSet(parts / "other*.npz", like=LIKE)
     with pytest.warns(UserWarning, match="such as 'c'"):
         GeneratedSet(parts / "part1.npz", like=LIKE)
+
+
+def test_names_on_one_side_and_numbers_on_the_other(tmp_path):
+    numbered, path = ImageSet(LIKE.images, LIKE.labels, ("0", "1", "2")), tmp_path / "1.npz"
+    for like, classes in (LIKE, numbered.classes), (numbered, LIKE.classes):
+        np.savez(path, image=IMAGES, label=LABELS, classes=classes)
+        assert np.array_equal(GeneratedSet(path, like=like).take(range(90))[1], LABELS)
+    for classes, message in ("abcd", "other classes"), ("102", "another order"), ("cba", "different classes"):
+        np.savez(tmp_path / "2.npz", image=IMAGES, label=LABELS, classes=list(classes))
+        with pytest.raises(InputError, match=message):
+            GeneratedSet(tmp_path, like=numbered)

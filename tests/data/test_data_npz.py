@@ -68,3 +68,30 @@ def test_wrong_keys_and_damage(tmp_path):
     path.write_bytes(path.read_bytes()[:100])
     with pytest.raises(InputError, match="Cannot read .*set.npz"):
         load_splits(path)
+
+
+@pytest.mark.parametrize("names", [("{}_images", "{}_labels"), ("x_{}", "y_{}"), ("X_{}", "Y_{}")])
+def test_splits_in_one_file(tmp_path, names):
+    arrays = {}
+    for shift, split in enumerate(("train", "val", "test")):
+        arrays[names[0].format(split)] = NCHW[shift:, 0]
+        arrays[names[1].format(split)] = LABELS[shift:, None].astype(np.uint8)
+    np.savez_compressed(tmp_path / "set.npz", **arrays)
+    for source in tmp_path, tmp_path / "set.npz":
+        splits = load_splits(source)
+        for shift, part in enumerate((splits.train, splits.validation, splits.test)):
+            assert np.array_equal(part.images, NCHW[shift:, :1]) and np.array_equal(
+                part.labels, LABELS[shift:]
+            )
+
+
+@pytest.mark.parametrize("labels", [np.arange(2000), np.arange(2000) % 2 * 50_000])
+def test_ids_are_not_class_numbers(tmp_path, labels):
+    with pytest.raises(InputError, match="train.npz look like .*IDs"):
+        load(tmp_path, image=np.zeros((2000, 1, 1), np.uint8), label=labels)
+
+
+def test_named_classes_may_have_one_image_each(tmp_path):
+    numbers = np.arange(1001)
+    test = load(tmp_path, image=np.zeros((1001, 1, 1), np.uint8), label=numbers, classes=numbers.astype(str))
+    assert len(test.classes) == 1001

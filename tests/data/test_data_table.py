@@ -1,5 +1,6 @@
 import shutil
 import unicodedata
+from urllib.parse import quote
 
 import pytest
 import torch
@@ -204,3 +205,85 @@ def test_rival_tables_are_refused(root):
     table(root / "old.csv", PLAIN)
     with pytest.raises(InputError, match="new.csv and old.csv"):
         load_splits(root)
+
+
+NOTES = [f"{number}.png,{'ab'[number % 2]},ok" for number in range(6)]
+
+
+@pytest.mark.parametrize("separator", ",\t")
+@pytest.mark.parametrize(
+    ("changes", "line"),
+    [
+        ({2: '2.png,a,"see photo'}, 4),
+        ({2: '2.png,a,"see photo', 3: '3.png,b,5"'}, 4),
+        ({0: '"0.png,a,ok'}, 2),
+        ({0: '0.png,a,"' + "long" * 40_000}, 2),
+    ],
+)
+def test_a_stray_quote_hides_no_rows(tmp_path, separator, changes, line):
+    write(tmp_path, *(f"{number}.png" for number in range(6)))
+    lines = ["file,label,note", *(dict(enumerate(NOTES)) | changes).values()]
+    table(tmp_path / "labels.csv", "\n".join(lines).replace(",", separator))
+    with pytest.raises(InputError, match=f"Line {line} of .*labels.csv .*Check its quotes"):
+        open_samples(tmp_path)
+
+
+@pytest.mark.parametrize("note", ['5" wide', '"like\n1.png"', '"say ""hi""" ', '"quoted" in part'])
+def test_harmless_quotes_are_read(tmp_path, note):
+    write(tmp_path, "0.png", "1.png")
+    path = table(tmp_path / "labels.csv", f'file,label,note\n0.png,a,{note}\n1.png,b,"last')
+    assert read(path) == {"0.png": "a", "1.png": "b"}
+
+
+@pytest.mark.parametrize(
+    "names", ["class1,class2,class3", " dent, rust, sound", "0,1,2", "target,clutter,sea"]
+)
+@pytest.mark.parametrize("bits", [("0", "1"), ("0.0", "1.0"), ("False", "True"), ("", "1")])
+def test_one_hot_columns_name_the_classes(tmp_path, names, bits):
+    write(tmp_path, *(f"{row}.png" for row in range(4)))
+    lines = [f"{row}.png,3," + ",".join(bits[row % 3 == c] for c in range(3)) for row in range(4)]
+    table(tmp_path / "_classes.csv", "\n".join([f"filename,width,{names}", *lines]))
+    assert read(tmp_path) == {f"{row}.png": names.split(",")[row % 3].strip() for row in range(4)}
+
+
+def test_rows_that_are_not_one_hot(root):
+    text = "file,cat,dog,blurred\na 1.png,1,0,0\nb.png,0,1,1\né.png,1,0,0"
+    path = table(root / "labels.csv", text)
+    with pytest.raises(InputError, match="Line 3 .* marks several .* --labels"):
+        open_samples(path)
+    assert read(path, labels="cat,dog") == EXPECTED
+    assert list(read(path, labels="blurred").values()) == ["0", "1", "0"]
+    with pytest.raises(InputError, match="Line 3 .* no label"):
+        open_samples(table(path, text.replace("0,1,1", "0,0,0")))
+
+
+@pytest.mark.parametrize(
+    "spell",
+    [
+        lambda name: f"/data/upload/3/8f2a1b3c-{name.replace(' ', '_')}",
+        lambda name: f"/data/local-files/?d=photos/{quote(name)}",
+        lambda name: f"https://example.org/bucket/{quote(name)}?signature=a/b",
+        lambda name: f"s3://bucket/job/{name}",
+        lambda name: f"upload/3/{name}",
+    ],
+)
+def test_the_prefixes_of_labelling_tools(root, spell):
+    lines = [f"1,{label},{spell(name.removeprefix('images/'))}" for name, label in EXPECTED.items()]
+    table(root / "export.csv", "\n".join(["annotator,choice,image", *lines]))
+    assert read(root) == EXPECTED
+
+
+@pytest.mark.parametrize("name", ["/old/x/b.png", "/old/test/b.png"])
+def test_a_missing_image_is_not_taken_from_another_folder(root, name):
+    write(root, "x/other.png")
+    with pytest.raises(InputError, match="Line 3 .* not an image"):
+        open_samples(table(root / "labels.csv", PLAIN.replace("images/b.png", name)))
+
+
+def test_unique_ids_are_not_classes(tmp_path):
+    write(tmp_path, *(f"{number}.png" for number in range(24)))
+    lines = [f"{number}.png,p{max(number, 1)},{number % 2}" for number in range(24)]
+    table(tmp_path / "labels.csv", "\n".join(["file,label,kind", *lines]))
+    with pytest.raises(InputError, match="column 'label' .* unique IDs .* --labels COLUMN"):
+        load_splits(tmp_path)
+    assert load_splits(tmp_path, labels="kind").train.classes == ("0", "1")

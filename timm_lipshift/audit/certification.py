@@ -42,11 +42,12 @@ class Certification:
         limit: int | None = None,
         skip_corrupt: bool = False,
         slack: bool = True,
+        labels: str | None = None,
     ) -> None:
         if not radii or not all(0 <= eps < math.inf for eps in radii):
             raise InputError(f"Each eps must be a finite number, zero or more; got {list(radii)}")
         self.model, self._radii = open_model(model), radii
-        self.inputs = Inputs(self.model, data, split, limit, skip_corrupt)
+        self.inputs = Inputs(self.model, data, split, limit, skip_corrupt, labels=labels)
         self._slack = (RELATIVE_SLACK, ABSOLUTE_SLACK) if slack else (0.0, 0.0)
         self.header = self._header(timm_name(model))
 
@@ -82,6 +83,7 @@ class Certification:
             limit=inputs.limit,
             skipped=list(inputs.samples.skipped),
             sha256=self._digest.hexdigest(),
+            labels=inputs.labels,
         )
         return Footer(data=data, summary=self._tally.summary())
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..data import Sample, open_samples
+from ..data.label_choice import anchored
 from ..data.sources import NAMES
 from ..errors import InputError
 from ..models import CertifiedModel, class_names
@@ -37,12 +38,15 @@ class Inputs:
         split: str | None = None,
         limit: int | None = None,
         skip_corrupt: bool = False,
+        *,
+        labels: str | None = None,
     ) -> None:
         if limit is not None and limit < 1:
             raise InputError(f"The limit must be at least 1; got {limit}")
         self.samples = open_samples(
-            source, split=split, classes=class_names(model), skip_corrupt=skip_corrupt
+            source, split=split, classes=class_names(model), skip_corrupt=skip_corrupt, labels=labels
         )
+        self.labels = anchored(labels, source)
         self.source = source if source in NAMES else Path(source).expanduser().absolute()
         self.limit = limit if limit and limit < len(self.samples) else None
         self.size = (model.in_chans, *model.img_size)

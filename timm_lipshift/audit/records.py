@@ -4,7 +4,14 @@ import json
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    SerializerFunctionWrapHandler,
+    ValidationError,
+    model_serializer,
+)
 
 from ..errors import InputError
 
@@ -61,6 +68,12 @@ class DataRecord(Record):
     limit: Annotated[int, Field(ge=1)] | None
     skipped: list[str]
     sha256: str
+    labels: str | None = None
+
+    @model_serializer(mode="wrap")
+    def _without_unset_labels(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """So that a file without this choice stays one that earlier releases read."""
+        return {key: value for key, value in dump(self).items() if key != "labels" or value}
 
 
 class AtRadius(Record):

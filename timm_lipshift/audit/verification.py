@@ -15,7 +15,10 @@ from .tally import Tally
 
 
 def verify(
-    path: str | Path, model: str | Path | None = None, data: str | Path | None = None
+    path: str | Path,
+    model: str | Path | None = None,
+    data: str | Path | None = None,
+    labels: str | None = None,
 ) -> CertificateFile:
     """Give a file's content once all of it is proven here, else raise `CheckFailedError` with the cause.
 
@@ -32,12 +35,23 @@ def verify(
             limit=claimed.data.limit,
             skip_corrupt=True,  # so that a damaged image counts as a changed one
             slack=False,
+            labels=labels or claimed.data.labels,
         )
     except CertificationError as error:
         raise CheckFailedError(
             f"The weights have no proof, so they are not the certified ones. {error}"
         ) from None
     _check_header(claimed, actual.header)
+    try:
+        _check_results(claimed, actual, radii)
+    except CheckFailedError as error:
+        if not (remedy := actual.inputs.samples.other_readings):
+            raise
+        raise CheckFailedError(f"{error}. {remedy}") from None
+    return claimed
+
+
+def _check_results(claimed: CertificateFile, actual: Certification, radii: list[float]) -> None:
     tally, listed = Tally(radii), {image.name for image in claimed.results}
     for claim, image in zip_longest(claimed.results, actual):
         if image and image.name not in listed:
@@ -51,10 +65,9 @@ def verify(
             )
         _check_image(claim, image, radii[0], actual.inputs.size)
         tally.add(claim)
-    found = actual.footer().data.model_dump(exclude={"source"})
-    _require_same("The data's", claimed.data.model_dump(exclude={"source"}), found)
+    found = actual.footer().data.model_dump(exclude={"source", "labels"})
+    _require_same("The data's", claimed.data.model_dump(exclude={"source", "labels"}), found)
     _require_same("The summary's", claimed.summary.model_dump(), tally.summary().model_dump())
-    return claimed
 
 
 def model_source(claimed: Header) -> str:

@@ -32,7 +32,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int:
     model = open_model(args.model).requires_grad_(False).to("cuda" if torch.cuda.is_available() else "cpu")
-    inputs = Inputs(model, args.data, args.split, args.limit, args.skip_corrupt)
+    inputs = Inputs(model, args.data, args.split, args.limit, args.skip_corrupt, labels=args.labels)
     attack = Attack(model, args.eps, args.output, args.skip_certified)
     figures = attack.run(inputs)
     print_warnings(inputs)

@@ -40,6 +40,7 @@ def run(args: Namespace) -> int:
         split=args.split,
         limit=args.limit,
         skip_corrupt=args.skip_corrupt,
+        labels=args.labels,
     )
     header, listed = certification.header, list[ImageRecord]()
 

@@ -6,7 +6,7 @@ from dataclasses import fields
 from pathlib import Path
 
 from ..data.generation import Generation, generate
-from .options import printable
+from .options import add_labels, printable
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -15,6 +15,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--data", metavar="NAME|PATH", help="real images to fit a new head on the labeller to"
     )
+    add_labels(parser, "data_labels")
     for name, meaning in {
         "diffusion": "an unconditional diffusers model: a Hub repo or a folder",
         "steps": "DPM-Solver steps",

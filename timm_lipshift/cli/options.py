@@ -17,12 +17,22 @@ def add_model_and_data(parser: ArgumentParser) -> None:
     parser.add_argument(
         "data", metavar="DATA", help="a data set's name or path, a folder of images, or one image"
     )
+    add_labels(parser)
     parser.add_argument(
         "--split", help="train, val, test, held-out or all (default: test, else val, else all)"
     )
     parser.add_argument("--limit", metavar="N", type=int, help="take a seeded sample of N images")
     parser.add_argument("--skip-corrupt", action="store_true", help="leave out files that cannot be read")
     parser.add_argument("--json", action="store_true", help="print the summary, and nothing else, as JSON")
+
+
+def add_labels(parser: ArgumentParser, dest: str = "labels") -> None:
+    parser.add_argument(
+        "--labels",
+        dest=dest,
+        metavar="WHERE",
+        help="where the labels are, if that is unclear: folders, a table, a column, or TABLE:COLUMN",
+    )
 
 
 def radius(text: str) -> float:
@@ -45,7 +55,7 @@ def printable(text: str) -> str:
 def print_warnings(inputs: Inputs) -> None:
     """Call it after the pass, when the skipped files are known."""
     skipped = [f"Skipped {name}, which cannot be read" for name in inputs.samples.skipped]
-    for warning in (*inputs.samples.warnings, *skipped):
+    for warning in filter(None, (inputs.samples.labels_from, *inputs.samples.warnings, *skipped)):
         print(printable(warning), file=sys.stderr)
 
 

@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from ..audit.report import write_report
-from .options import printable
+from .options import add_labels, printable
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -15,9 +15,10 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--output", metavar="FILE", type=Path, default=Path("report.html"), help="default: report.html"
     )
     parser.add_argument("--data", help="where the images are, if they have moved")
+    add_labels(parser)
 
 
 def run(args: Namespace) -> int:
-    write_report(args.sources, args.output, args.data)
+    write_report(args.sources, args.output, args.data, args.labels)
     print(f"Wrote {printable(str(args.output))}")
     return 0

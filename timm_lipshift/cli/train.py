@@ -16,9 +16,11 @@ from ..training.config import ModelConfig
 from ..training.start import is_from_scratch
 from ..training.stopping import Stopped
 from ..training.team import Team
+from .options import add_labels
 
 _FLAG_KEYS = {
     "data": "data.source",
+    "labels": "data.labels",
     "model": "model.name",
     "epochs": "epochs",
     "seed": "seed",
@@ -37,6 +39,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--data", metavar="NAME|PATH", help="cifar10, cifar100, tiny-imagenet, digits, or a path"
     )
+    add_labels(parser)
     parser.add_argument(
         "--output", metavar="DIR", type=Path, help="the run's folder (default: runs/<config>)"
     )
@@ -93,6 +96,8 @@ def summary(results: dict[str, Any], output: Path, skip_corrupt: bool = False) -
     command = ["lipshift", "certify", _word(output), _word(results["data"]), "--split", results["split"]]
     if results["eps"] != TrainConfig().eps:
         command += ["--eps", repr(results["eps"])]
+    if results.get("labels"):
+        command.append(f"--labels={results['labels']}")
     command += [*["--skip-corrupt"] * skip_corrupt, "--output", _word(output / "certificate.json")]
     return "\n".join(
         [

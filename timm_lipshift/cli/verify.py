@@ -6,17 +6,18 @@ from pathlib import Path
 from ..audit import verify
 from ..audit.tally import count_weaker_in_their_files, resize_caveat
 from ..audit.verification import model_source
-from .options import printable, summary_lines
+from .options import add_labels, printable, summary_lines
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE", type=Path, help="written by `lipshift certify --output`")
     parser.add_argument("--model", help="where the model is, if not where the certificate says")
     parser.add_argument("--data", help="where the images are, if not where the certificate says")
+    add_labels(parser)
 
 
 def run(args: Namespace) -> int:
-    certificate = verify(args.file, args.model, args.data)
+    certificate = verify(args.file, args.model, args.data, args.labels)
     data = certificate.data
     scope = f"a sample of split '{data.split}'" if data.limit else f"the whole of split '{data.split}'"
     if data.skipped:
@@ -29,6 +30,7 @@ def run(args: Namespace) -> int:
         f"model {args.model or model_source(certificate)}: {model.architecture} with {model.arguments}",
         f"weights' SHA-256 {model.sha256}",
         f"data {args.data or data.source}, SHA-256 {data.sha256}",
+        *([f"labels from {labels}"] if (labels := args.labels or data.labels) else []),
     ):
         print(f"  {printable(line)}")
     return 0

@@ -46,6 +46,11 @@ def is_image(name: str) -> bool:
     return name.lower().endswith(_IMAGE_SUFFIXES)
 
 
+def wrapping_depth(paths: list[RelativePath]) -> int:
+    """How many folders hold all of these files."""
+    return len(os.path.commonprefix([path[:-1] for path in paths]))
+
+
 def list_folder(root: Path) -> FileTree:
     def holds(path: RelativePath) -> bool:
         try:

@@ -12,6 +12,7 @@ from ..errors import InputError
 from .image_set import ImageSet, Indices
 from .labels import as_vector
 from .mapped_npz import map_array
+from .matching import may_number
 from .randomness import Purpose, check_seed, generator
 from .readers.npz import as_nchw, read_classes
 
@@ -33,6 +34,8 @@ class GeneratedSet:
         self._path = path
         self._image_shape = tuple(like.images.shape[1:])
         self._parts = [_Part(file, like) for file in _find_parts(path)]
+        if len({part.names for part in self._parts} - {None}) > 1:
+            raise InputError(f"The parts of {path} name different classes. Use the parts of one set.")
         self._starts = np.cumsum([0] + [len(part.labels) for part in self._parts])
         self._kept: np.ndarray | None = None
 
@@ -111,7 +114,9 @@ class _Part:
                 f"{path} holds images of shape {self.images.shape[1:]} (channels, height, width), but the "
                 f"real ones are {tuple(like.images.shape[1:])}. Use images generated for this data set."
             )
-        if read_classes(path) not in (None, like.classes):
+        names = read_classes(path)
+        self.names = None if names is None or may_number(names, like.classes) else names
+        if self.names not in (None, like.classes) and not may_number(like.classes, names or ()):
             raise InputError(
                 f"{path} names other classes than the real set, or has them in another order. "
                 "Use images generated for this data set."

@@ -1,8 +1,9 @@
 """Labels and class names as files store them."""
 
+import re
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Hashable, Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -11,6 +12,8 @@ from ..errors import InputError
 
 # Beyond this, unnamed labels are identifiers rather than positions.
 _MOST_UNNAMED_CLASSES = 100_000
+# In fewer labels, hardly any may repeat although they are classes.
+_FEWEST_IDENTIFIERS = 20
 
 
 def composed(name: str) -> str:
@@ -18,6 +21,17 @@ def composed(name: str) -> str:
     with suppress(UnicodeError):  # Under an ASCII locale, file names arrive as undecoded bytes.
         name = name.encode(errors="surrogateescape").decode()
     return unicodedata.normalize("NFC", name)
+
+
+def plain_number(name: str) -> str:
+    """Folders pad class numbers with zeros so that they sort, and tables do not."""
+    return name.lstrip("0") or "0" if re.fullmatch("[0-9]+", name) else name
+
+
+def look_like_identifiers(labels: Collection[Hashable]) -> bool:
+    """Whether most images are alone with their label."""
+    alone = sum(count == 1 for count in Counter(labels).values())
+    return len(labels) >= _FEWEST_IDENTIFIERS and 2 * alone > len(labels)
 
 
 def index_names(names: Sequence[str]) -> tuple[np.ndarray, tuple[str, ...]]:
@@ -32,7 +46,7 @@ def as_vector(labels: np.ndarray, count: int, origin: str) -> np.ndarray:
     if labels.shape not in ((count,), (count, 1)):
         raise InputError(
             f"{origin} has {count} images but labels of shape {labels.shape}. "
-            "Save one class number per image, not one-hot rows."
+            "Save one class number per image, not one-hot rows or several labels."
         )
     return labels.reshape(count)
 

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from ..errors import InputError
 from . import survey
 from .disk_cache import cached_stack
 from .image_set import ImageSet
+from .listing import describe_labels, describe_other_readings
 from .memory import host_budget
 from .pixels import Size, check_pixel_count
 from .randomness import check_seed
@@ -29,18 +31,19 @@ def load_splits(
     skip_corrupt: bool = False,
     channels: int | None = None,
     max_side: int | None = None,
+    labels: str | None = None,
 ) -> Splits:
     """Read a named or local data set into memory, or onto disk if it is too large.
 
     Images are resized to `img_size` (height, width), else to a size chosen from the files within
     `max_side`, and converted to `channels`. A split that the source lacks is a stratified cut from its
-    training set, fixed by `seed`.
+    training set, fixed by `seed`. `labels` is `folders`, a table, a column or `TABLE:COLUMN`.
     """
     check_seed(seed)
     if not 0 <= validation_fraction < 1:
         raise InputError(f"validation_fraction must be at least 0 and below 1, not {validation_fraction}.")
     _check_shape(img_size, channels, max_side)
-    found = list_source(source, allow_missing=skip_corrupt)
+    found = list_source(source, allow_missing=skip_corrupt, labels=labels)
     plan = plan_splits(found, str(source), validation_fraction, seed)
 
     size: Size | None = None if img_size is None else (img_size[0], img_size[1])
@@ -58,7 +61,8 @@ def load_splits(
     notes = list(dict.fromkeys(note for listing in found.values() for note in listing.warnings))
     unused = [name for name, listing in found.items() if listing.labels is None]
     notes += [f"The {name} images of {source} have no labels, so they are not used." for name in unused]
-    return _slice(stack, plan, skipped, notes, str(source))
+    splits = _slice(stack, plan, skipped, notes, str(source))
+    return replace(splits, labels_from=describe_labels(found), other_readings=describe_other_readings(found))
 
 
 def _check_shape(img_size: Size | None, channels: int | None, max_side: int | None) -> None:

@@ -1,16 +1,41 @@
 """Matching of a source's classes with those of a model, or of its train split."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from ..errors import InputError
-from .labels import composed
+from .labels import composed, plain_number
 from .listing import Listing, Listings
 
 
 def positions_by_name(classes: Sequence[str]) -> dict[str, int]:
     return {composed(name): index for index, name in enumerate(classes)}
+
+
+def spell_as_in_train(found: Listings) -> Listings:
+    """The folder 00002 of one split and the 2 in the table of another are one class."""
+    known = found["train"].classes if "train" in found else ()
+    return {
+        name: replace(listing, classes=_respelled(listing.classes, known)) for name, listing in found.items()
+    }
+
+
+def _respelled(names: Sequence[str], known: Iterable[str]) -> tuple[str, ...]:
+    """Padding counts where it tells two classes apart."""
+    known = set(known)
+    spelling = {plain_number(name): name for name in known}
+    respelled = tuple(spelling.get(plain_number(name), name) for name in names)
+    return respelled if len(spelling) == len(known) and len(set(respelled)) == len(names) else tuple(names)
+
+
+def may_number(numbers: Sequence[str], names: Sequence[str]) -> bool:
+    """Whether `numbers` are just 0 to K-1, and can stand for the K `names` in their order."""
+    own = [str(number) for number in range(len(names))]
+    by_name = positions_by_name(own)
+    # Folders named 1 to 10 are not the classes 0 to 9 in sorted order.
+    return list(numbers) == own and all(by_name.get(name, index) == index for index, name in enumerate(names))
 
 
 def positions_in_model(found: Listings, classes: Sequence[str]) -> dict[str, int]:
@@ -25,12 +50,10 @@ def positions_in_model(found: Listings, classes: Sequence[str]) -> dict[str, int
     if all(listing.is_numbered for listing in labelled):
         return positions_by_name(numbers)
     names = sorted({composed(name) for listing in labelled for name in listing.classes})
-    if list(classes) == numbers and len(names) == len(classes):
-        by_order = positions_by_name(names)
-        # Folders named 1 to 10 are not the classes 0 to 9 in sorted order.
-        if all(by_name.get(name, index) == index for name, index in by_order.items()):
-            return by_order
-    return by_name
+    if may_number(classes, names):
+        return positions_by_name(names)
+    pairs = zip(names, _respelled(names, by_name), strict=True)
+    return by_name | {name: by_name[spelled] for name, spelled in pairs if spelled in by_name}
 
 
 def unknown_class(listing: Listing, positions: Mapping[str, int]) -> str | None:

@@ -10,7 +10,15 @@ import numpy as np
 import torch
 
 from ..errors import InputError
-from .listing import SPLIT_NAMES, UNSPLIT, VALIDATION_NAMES, Listing, Listings
+from .listing import (
+    SPLIT_NAMES,
+    UNSPLIT,
+    VALIDATION_NAMES,
+    Listing,
+    Listings,
+    describe_labels,
+    describe_other_readings,
+)
 from .matching import positions_by_name, positions_in_model, relabel, unknown_class
 from .sources import list_source
 from .splits import DEFAULT_SEED, HELD_OUT, find_test, find_validation, hold_out
@@ -39,8 +47,10 @@ class Samples:
     """The images of one split, in a fixed order. Each pass reads them again.
 
     Labels index `classes`. The length counts the files listed, and `skipped` names those that the latest
-    pass could not read. `warnings` are sentences for the user.
+    pass could not read. `warnings` are sentences for the user, as are `labels_from` and `other_readings`.
     """
+
+    labels_from = other_readings = ""
 
     def __init__(
         self,
@@ -81,15 +91,29 @@ def open_samples(
     split: str | None = None,
     classes: Sequence[str] | None = None,
     skip_corrupt: bool = False,
+    labels: str | None = None,
 ) -> Samples:
     """List one split of a data set, a folder or a single image, without reading its pixels.
 
     `split` is by default the source's test split, else its validation split, else all its images. Labels
-    index `classes`, the model's names, and without them the source's own.
+    index `classes`, the model's names, and without them the source's own. `labels` is as for `load_splits`.
     """
     if split is not None and split.lower() not in _CHOICES:
         raise InputError(f"{split!r} is not a split. Choose from {', '.join(_CHOICES)}.")
-    found = list_source(source, allow_missing=skip_corrupt)
+    found = list_source(source, allow_missing=skip_corrupt, labels=labels)
+    try:
+        samples = _open(found, source, split, classes, skip_corrupt)
+    except InputError as error:
+        raise InputError(f"{error} {describe_other_readings(found)}".rstrip()) from None
+    chosen = {name: listing for name, listing in found.items() if name == samples.split} or found
+    samples.labels_from = describe_labels(chosen) if samples.labelled else ""
+    samples.other_readings = describe_other_readings(found)
+    return samples
+
+
+def _open(
+    found: Listings, source: str | Path, split: str | None, classes: Sequence[str] | None, skip_corrupt: bool
+) -> Samples:
     split, chosen = _choose(found, split and split.lower(), str(source))
     labelled = all(found[name].labels is not None for name in chosen)
 

@@ -6,7 +6,8 @@ import numpy as np
 
 from ..errors import InputError
 from .image_set import ImageSet
-from .listing import UNSPLIT, VALIDATION_NAMES, Listing, Listings
+from .labels import look_like_identifiers
+from .listing import UNSPLIT, VALIDATION_NAMES, Listing, Listings, describe_other_readings
 from .matching import positions_by_name, relabel, unknown_class
 from .randomness import Purpose, generator
 from .stored_images import StoredImages
@@ -14,6 +15,8 @@ from .stored_images import StoredImages
 HELD_OUT = "held-out"
 HELD_OUT_FRACTION = 0.2
 DEFAULT_SEED = 0
+# A head for this many classes is cheap, however few of them have images.
+_CHEAP_CLASSES = 1000
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,6 +24,7 @@ class Splits:
     """Disjoint sets with the same classes and image shape. `test_name` says where `test` came from.
 
     `warnings` are sentences for the user, and `skipped` names the unreadable files that were left out.
+    `labels_from` says where the labels came from, and `other_readings` how to read a table otherwise.
     """
 
     train: ImageSet
@@ -29,6 +33,8 @@ class Splits:
     test_name: str
     warnings: tuple[str, ...] = ()
     skipped: tuple[str, ...] = ()
+    labels_from: str = ""
+    other_readings: str = ""
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,8 +59,9 @@ class Plan:
 def plan_splits(found: Listings, source: str, validation_fraction: float, seed: int) -> Plan:
     whole = _training_listing(found, source)
     found = {name: listing for name, listing in found.items() if listing.labels is not None}
-    train = _select(whole, whole.classes, "train", source)
     validation_name, test_name = find_validation(found, source), find_test(found, source)
+    _refuse_identifiers(whole, found[test_name] if test_name else None, source)
+    train = _select(whole, whole.classes, "train", source)
     if test_name:
         test = _select(found[test_name], whole.classes, test_name, source)
     else:
@@ -101,12 +108,35 @@ def _training_listing(found: Listings, source: str) -> Listing:
     return listing
 
 
+def _refuse_identifiers(train: Listing, test: Listing | None, source: str) -> None:
+    """Each would become a class of the model, at great cost and to no use."""
+    assert train.labels is not None
+    used, is_cheap = train.used_classes(), len(train.classes) <= _CHEAP_CLASSES
+    if train.lists_classes or (is_cheap and test is not None and set(test.used_classes()) <= set(used)):
+        return
+    origin = train.labels_from or source
+    if look_like_identifiers(train.labels.tolist()):
+        remedy = (
+            "Choose another column with --labels COLUMN" if train.is_from_table else "Store classes there"
+        )
+        raise InputError(
+            f"The labels in {origin} look like unique IDs and not classes: {len(train.labels):,} images have "
+            f"{len(used):,} different ones, such as {used[0][:80]!r}. {remedy}, or use class folders."
+        )
+    if not is_cheap and len(train.classes) > 10 * len(used):
+        raise InputError(
+            f"The labels in {origin} look like IDs and not class numbers: they reach {train.classes[-1]}, "
+            f"but only {len(used):,} occur. Number the classes from 0, or store them as text."
+        )
+
+
 def _select(listing: Listing, classes: tuple[str, ...], split: str, source: str) -> Selection:
     positions = positions_by_name(classes)
     if (name := unknown_class(listing, positions)) is not None:
+        other_readings = describe_other_readings({split: listing})
         raise InputError(
             f"The {split} split of {source} has the class {name!r}, which the train split lacks. "
-            "Rename it, remove it, or add training images for it."
+            f"Rename it, remove it, or add training images for it. {other_readings}".rstrip()
         )
     return Selection(listing.images, np.arange(len(listing.images)), relabel(listing, positions))
 

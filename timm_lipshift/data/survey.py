@@ -59,9 +59,9 @@ def describe_duplicates(parts: dict[str, ImageSet], origin: Callable[[str, int],
             )
 
 
-def examples(names: Sequence[str]) -> str:
-    more = len(names) - _EXAMPLES
-    return ", ".join(names[:_EXAMPLES]) + (f" and {more:,} more" if more > 0 else "")
+def examples(names: Sequence[str], most: int = _EXAMPLES, between: str = ", ") -> str:
+    more = len(names) - most
+    return between.join(names[:most]) + (f" and {more:,} more" if more > 0 else "")
 
 
 def _probe(rows: np.ndarray) -> np.ndarray:

@@ -68,6 +68,7 @@ class ModelConfig(Section):
 
 class DataConfig(Section):
     source: Text = "cifar10"
+    labels: Text | None = None
     img_size: Sides | None = None
     validation_fraction: Rate = 0.02
     crop_padding: Whole = 4

@@ -13,7 +13,7 @@ from .config import TrainConfig
 
 _MOST_BYTES = 64 * 1024
 _MOST_NESTING = 8
-_TEXT_KEYS = ("model.name", "data.source", "data.generated")
+_TEXT_KEYS = ("model.name", "data.source", "data.labels", "data.generated")
 _PACKAGE = Path(__file__).parent.parent
 
 

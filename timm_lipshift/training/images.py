@@ -24,12 +24,13 @@ def read_splits(
         channels=trained_size[0] if trained_size else None,
         skip_corrupt=data.skip_corrupt,
         max_side=max_side,
+        labels=data.labels,
     )
 
 
 def count_training_images(data: DataConfig) -> int:
     """Count them before any are cut for validation, and without decoding them."""
-    found = list_source(data.source, allow_missing=data.skip_corrupt)
+    found = list_source(data.source, allow_missing=data.skip_corrupt, labels=data.labels)
     return len(plan_splits(found, data.source, 0.0, DEFAULT_SEED).selections[0].rows)
 
 

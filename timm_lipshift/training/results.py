@@ -8,6 +8,7 @@ import torch
 
 from .. import __version__
 from ..audit import evaluate
+from ..data.label_choice import anchored
 from ..hub import export_model, load_model
 from ..models import weights_digest
 from . import folder
@@ -34,6 +35,7 @@ def export_and_measure(trainer: Trainer) -> dict[str, Any]:
         "weights_sha256": weights_digest(exported),
         "fine_tuned_from": progress.origin,
         "data": config.data.source,
+        "labels": anchored(config.data.labels, config.data.source),
         "training_seconds": progress.seconds,
         "runtime": progress.choices,
         "versions": {"timm_lipshift": __version__, "timm": timm.__version__, "torch": str(torch.__version__)},

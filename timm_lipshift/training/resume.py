@@ -15,6 +15,7 @@ _FREE = (
     "prove_every",
     "checkpoint_seconds",
     "data.source",
+    "data.labels",
     "data.generated",
     "data.skip_corrupt",
 )
@@ -26,12 +27,15 @@ def check_same_settings(config: TrainConfig, earlier: Progress) -> None:
         raise InputError(f"Cannot resume with other settings: {'; '.join(changes)}")
 
 
-def check_same_images(digest: str, outline: dict[str, Any], earlier: Progress, output: Path) -> None:
+def check_same_images(
+    digest: str, outline: dict[str, Any], earlier: Progress, output: Path, remedy: str = ""
+) -> None:
     if digest != earlier.data_digest:
         changes = _changes(earlier.data_outline, outline) if earlier.data_outline else []
         how = "; ".join(changes[:_MOST_SHOWN]) or "their pixels, labels or order differ"
         raise InputError(
             f"Cannot resume: these are not the images that the run in {output} was started on: {how}"
+            + (f". {remedy}" if remedy else "")
         )
 
 

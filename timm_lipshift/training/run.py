@@ -87,7 +87,7 @@ def prepare(
             )
         digest, outline = images.digest(splits, generated), images.outline(splits.train, generated)
         if earlier:
-            check_same_images(digest, outline, earlier, output)
+            check_same_images(digest, outline, earlier, output, splits.other_readings)
 
         torch.manual_seed(config.seed)
         origin = start.origin_of(source, splits.train) if source else origin
@@ -131,6 +131,7 @@ def _summary(trainer: Trainer) -> list[str]:
         f"{'Fine-tuning' if origin else 'Training'} {config.model.name} ({parameters:,} parameters{head}) "
         f"on {len(train):,} images of {'x'.join(map(str, train.images.shape[1:]))} "
         f"in {len(train.classes)} classes, for {trainer.total_steps:,} steps, into {trainer.output}",
+        trainer.splits.labels_from,
         "Flips are on: set data.flip=false if a mirror image can have another class."
         if data.flip
         else "Flips are off: set data.flip=true if a mirror image always has the same class.",

@@ -16,10 +16,12 @@ from .subjects import Subject, load_subject
 _OPENING = '<!doctype html>\n<html lang="en" data-generator="timm_lipshift">'
 
 
-def write_report(sources: Sequence[str | Path], output: str | Path, data: str | None = None) -> None:
+def write_report(
+    sources: Sequence[str | Path], output: str | Path, data: str | None = None, labels: str | None = None
+) -> None:
     """Write one page about runs' folders and certificate files. `data` says where their images are now."""
     require_replaceable(Path(output), _OPENING)
-    subjects = [load_subject(Path(source), data) for source in sources]
+    subjects = [load_subject(Path(source), data, labels) for source in sources]
     titles = [subject.title for subject in subjects]
     for number, subject in enumerate(subjects, 1):
         if titles.count(subject.title) > 1:

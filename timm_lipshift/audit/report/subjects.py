@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import sys
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,6 +30,7 @@ class Subject:
     history: list[dict[str, Any]]
     is_recomputed: bool
     data: str
+    labels: str | None = None
 
     @property
     def counted(self) -> list[ImageRecord]:
@@ -69,7 +71,8 @@ class Subject:
         """Show only the very pixels that were certified, and none if the data is gone."""
         wanted, pictures = {image.name: image.sha256 for image in images}, {}
         try:
-            for sample in open_samples(self.data, split=self.certificate.data.split, skip_corrupt=True):
+            split, labels = self.certificate.data.split, self.labels or self.certificate.data.labels
+            for sample in open_samples(self.data, split=split, skip_corrupt=True, labels=labels):
                 if sample.name in wanted and pixel_digest(sample.pixels) == wanted[sample.name]:
                     pictures[sample.name] = _data_url(sample.pixels.permute(1, 2, 0).numpy())
                 if len(pictures) == len(wanted):
@@ -79,37 +82,41 @@ class Subject:
         return pictures
 
 
-def load_subject(path: Path, data: str | None) -> Subject:
+def load_subject(path: Path, data: str | None, labels: str | None = None) -> Subject:
     """A run is certified afresh on its test split. A certificate is shown as it stands."""
     if path.is_dir():
         results = _read_results(path)
         if results is None:
             raise InputError(f"{path} holds no finished run: its results.json is missing or damaged")
         source = data or results["data"]
+        labels = labels or results.get("labels")
         try:
             certification = Certification(
-                path, source, [results["eps"]], split=results["split"], skip_corrupt=True
+                path, source, [results["eps"]], split=results["split"], skip_corrupt=True, labels=labels
             )
         except InputError as error:
             raise InputError(f"{error}\nIf the run's images have moved, name them with --data") from None
+        if not labels and "labels" not in results and (note := certification.inputs.samples.other_readings):
+            print(f"{path} does not record where its labels came from. {note}", file=sys.stderr)
         return Subject(path.resolve().name, certification.in_memory(), results["history"], True, source)
     certificate = read_certificate(path)
     classes = range(len(certificate.model.classes))
-    labels = {label for image in certificate.results for label in (image.label, image.true_label)}
-    if not labels <= {None, *classes} or not all(layer.lipschitz > 0 for layer in certificate.layers):
+    used = {label for image in certificate.results for label in (image.label, image.true_label)}
+    if not used <= {None, *classes} or not all(layer.lipschitz > 0 for layer in certificate.layers):
         raise InputError(f"{path} is damaged: a label is not one of its classes, or a bound is not positive")
     prefix, _, folder = certificate.model.source.partition(":")
     results = _read_results(Path(folder).parent) if prefix == "local-dir" else None
     # The folder may have been trained anew since.
     is_same_run = results and results["weights_sha256"] in (None, certificate.model.sha256)
     history = results["history"] if results and is_same_run else []
-    return Subject(path.stem, certificate, history, False, data or certificate.data.source)
+    return Subject(path.stem, certificate, history, False, data or certificate.data.source, labels)
 
 
 def _read_results(run: Path) -> dict[str, Any] | None:
     try:
         results = json.loads((run / "results.json").read_bytes())
         required = {key: results[key] for key in ("data", "eps", "split", "history")}
+        required |= {key: results[key] for key in ("labels",) if key in results}
         return required | {"weights_sha256": results.get("weights_sha256")}
     except (OSError, ValueError, KeyError, TypeError):
         return None

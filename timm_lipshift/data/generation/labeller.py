@@ -22,12 +22,14 @@ _BATCH = 64
 class Labeller:
     """With `data`, any pretrained timm model gives features, and a head is fitted to those real images."""
 
-    def __init__(self, source: str, data: str | None, device: torch.device) -> None:
+    def __init__(
+        self, source: str, data: str | None, device: torch.device, labels: str | None = None
+    ) -> None:
         self.model: Any = _backbone(source) if data else _classifier(source)
         self.model.to(device).eval()
         self.device, self.config, self.head = device, resolve_model_data_config(self.model), None
         if data:
-            real = load_splits(data, max_side=max(self.config["input_size"][1:])).train
+            real = load_splits(data, max_side=max(self.config["input_size"][1:]), labels=labels).train
             self.classes, self.head = real.classes, self._fit(real)
         else:
             self.classes = class_names(self.model)

@@ -38,6 +38,8 @@ class Generation:
     timesteps: Sequence[int] | None = None
     """Where to evaluate the model, in place of `steps` evenly spaced times."""
     bfloat16: bool = False
+    data_labels: str | None = None
+    """Where the labels of `data` are, as for `load_splits`."""
 
     def __post_init__(self) -> None:
         for name, least in (("count", 1), ("steps", 1), ("batch_size", 1), ("seed", 0)):
@@ -69,7 +71,7 @@ def generate(settings: Generation, output: str | Path) -> dict[str, int] | None:
     sampler = Sampler(
         settings.diffusion, settings.timesteps or settings.steps, state.device, settings.bfloat16
     )
-    labeller = Labeller(settings.labeller, settings.data, state.device)
+    labeller = Labeller(settings.labeller, settings.data, state.device, settings.data_labels)
     provenance = {
         "format_version": FORMAT,
         "labels": "model-labelled",

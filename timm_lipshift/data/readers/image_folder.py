@@ -1,6 +1,7 @@
 """One folder of images per class, optionally under split folders. Includes Tiny ImageNet's tree."""
 
 from collections import defaultdict
+from dataclasses import replace
 
 from ...errors import InputError
 from ..files import FileTree, RelativePath
@@ -11,12 +12,12 @@ LAYOUT = (
     "Use <class>/<image> or train|val|test/<class>/<image>, with at least 2 classes, or a CSV of file "
     "names and labels."
 )
-_ANNOTATIONS = "val_annotations.txt"
+ANNOTATIONS = "val_annotations.txt"
 
 
 def read(tree: FileTree, paths: list[RelativePath]) -> Listings:
     if _is_flat(paths, 0):
-        return {UNSPLIT: _read_split(tree, paths, 0)}
+        return {UNSPLIT: read_split(tree, paths, 0)}
     depth = 0  # Of the wrapping folders that archives add.
     while all(len(path) > depth + 2 and path[depth] == paths[0][depth] for path in paths):
         depth += 1
@@ -31,7 +32,7 @@ def read(tree: FileTree, paths: list[RelativePath]) -> Listings:
     if "train" not in nested and not (only_splits and nested):
         if only_splits:
             raise InputError(f"{tree.root} has split folders, but no train folder with classes. {LAYOUT}")
-        return {UNSPLIT: _read_split(tree, paths, depth)}
+        return {UNSPLIT: read_split(tree, paths, depth)}
 
     found = {}
     for name, members in folders.items():
@@ -41,22 +42,25 @@ def read(tree: FileTree, paths: list[RelativePath]) -> Listings:
                 f"{folder} holds images but is not a split of its own. Move it away, or name "
                 f"it one of {', '.join(SPLIT_NAMES)}."
             )
-        found[split] = _read_split(tree, members, depth + 1)
+        found[split] = read_split(tree, members, depth + 1)
         # Only a test split is commonly published without labels.
         if found[split].labels is None and split != "test":
             raise InputError(f"The images in {folder} have no class folders. {LAYOUT}")
     return found
 
 
-def _read_split(tree: FileTree, paths: list[RelativePath], depth: int) -> Listing:
-    images, annotations = ImageFiles(tree, paths), (*paths[0][:depth], _ANNOTATIONS)
+def read_split(tree: FileTree, paths: list[RelativePath], depth: int) -> Listing:
+    images, annotations = ImageFiles(tree, paths), (*paths[0][:depth], ANNOTATIONS)
     if not _is_flat(paths, depth):
         for path in paths:
             if not _lies_directly_in(path, depth + 1):
                 raise InputError(_misplaced(tree, path))
-        return Listing.named(images, [path[depth] for path in paths])
+        listing = Listing.named(images, [path[depth] for path in paths], "the folder names")
+        return replace(listing, lists_classes=True)
     if tree.holds(annotations):
-        return Listing.named(images, _annotated_classes(tree, paths, annotations))
+        return Listing.named(
+            images, _annotated_classes(tree, paths, annotations), str(tree.locate(annotations))
+        )
     return Listing(images, why_unlabelled=_misplaced(tree, paths[0]))
 
 

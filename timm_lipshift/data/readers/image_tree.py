@@ -1,126 +1,110 @@
 """A folder or zip of image files, labelled by its class folders or by the tables that lie in it."""
 
-import os
+from collections import defaultdict
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 from ...errors import InputError
-from ..files import FileTree, RelativePath, is_image
+from ..files import FileTree, RelativePath, is_image, list_folder, wrapping_depth
+from ..label_choice import LabelChoice
+from ..labels import plain_number
 from ..listing import UNSPLIT, Listings
-from . import image_folder, table
-from .file_finder import FileFinder
+from . import image_folder, table_merge, table_search
+from .class_folders import ClassFolders
 from .table import Table
-from .table_layout import UnclearColumnsError
+from .table_merge import Part, folder_split
 
 
-def read(tree: FileTree, allow_missing: bool) -> Listings:
+def read_table(path: Path, allow_missing: bool, column: str) -> Listings:
+    """A table that is passed in place of a folder. It is read alone, and only a column gives splits."""
+    tree = list_folder(path.parent)
+    table = table_search.read_named(tree, LabelChoice(table=path.name, column=column))
+    table.check(allow_missing)
+    return table_merge.listings([Part(table, *item) for item in table.labels.items()], tree)
+
+
+def read(tree: FileTree, allow_missing: bool, choice: LabelChoice) -> Listings:
     images = [path for path in tree.paths if is_image(path[-1])]
     if not images:
         raise InputError(
-            f"{tree.root} holds no images, train.npz, parquet or CIFAR files. {image_folder.LAYOUT}"
+            f"{tree.root} holds no images, .npz, idx, parquet or CIFAR files. {image_folder.LAYOUT}"
         )
-    try:
-        by_folder = image_folder.read(tree, images)
-    except InputError:
-        if merged := _read_tables(tree, images, allow_missing):
-            return _from_table(merged, tree, images)
-        raise
-    if all(len(listing.classes) < 2 for listing in by_folder.values()):
-        try:
-            merged = _read_tables(tree, images, allow_missing)
-        except UnclearColumnsError as error:
-            return _with_warning(by_folder, str(error))
-        if merged and _has_labels(merged):
-            return _from_table(merged, tree, images)
-        for path in _table_paths(tree, images):
-            by_folder = _with_warning(by_folder, f"{tree.locate(path)} labels none of these images.")
-        return by_folder
+    if choice.folders:
+        return image_folder.read(tree, images)
+    if choice.table:
+        return _from_tables([table_search.read_named(tree, choice)], tree, images, allow_missing)
+    if choice.column:
+        return _from_tables(table_search.search(tree, images, choice.column)[0], tree, images, allow_missing)
 
     try:
-        merged = _read_tables(tree, images, allow_missing=True)
+        by_folder, no_folders = image_folder.read(tree, images), ""
     except InputError as error:
-        return _with_warning(by_folder, f"Labels come from the folder names, and not from a table: {error}")
-    if merged is None or not _has_labels(merged):
-        return by_folder
-    if merged.is_for_labels and _cuts_across_folders(merged, images):
-        warning = f"Labels come from {merged.origin}, which does not follow the folder names."
-        return _with_warning(
-            _from_table(_read_tables(tree, images, allow_missing) or merged, tree, images), warning
+        by_folder, no_folders = {}, str(error)
+    try:
+        tables, remarks = table_search.search(tree, images, "")
+        deciding, reasons = ClassFolders(by_folder).weigh(tables)
+        found = _from_tables(deciding, tree, images, allow_missing) if deciding else by_folder
+    except InputError as error:
+        if no_folders:
+            raise
+        raise InputError(f"{error} To ignore tables, pass --labels folders.") from error
+    if not found:
+        raise InputError(" ".join((no_folders, *remarks, *reasons)))
+    return _with_warnings(found, *remarks, *reasons)
+
+
+def _from_tables(
+    tables: list[Table], tree: FileTree, images: list[RelativePath], allow_missing: bool
+) -> Listings:
+    depth = wrapping_depth([images[0], images[-1]])
+    parts, remarks = table_merge.parts_of(tables, depth, tree.root)
+    used = list({id(part.table): part.table for part in parts}.values()) or tables
+    for table in used:
+        table.check(allow_missing)
+    found = table_merge.listings(parts, tree)
+    listed = {path for part in parts for path in part.label_of}
+    unlisted = [path for path in images if path not in listed]
+    if UNSPLIT not in found:
+        unlisted = _add_class_folders(found, tree, unlisted, depth)
+    if len(used) == 1 and used[0].columns.split is None and (len(found) == 1 or "train" not in found):
+        # Names of splits that divide nothing.
+        found = table_merge.listings([replace(part, split=UNSPLIT) for part in parts], tree)
+        unlisted = [path for path in images if path not in listed]
+    if unlisted:
+        remarks.append(
+            f"{' with '.join(table.origin for table in used[:3])} has no line for {len(unlisted):,} of the "
+            f"{len(images):,} images, such as {'/'.join(unlisted[0])}, so they are left out."
         )
-    return _with_warning(
-        by_folder,
-        f"Labels come from the folder names. To use {merged.origin}, pass it in place of the folder.",
-    )
+    return _with_warnings(found, *remarks)
 
 
-def _table_paths(tree: FileTree, images: list[RelativePath]) -> list[RelativePath]:
-    """The tables at the top of the tree or one folder down."""
-    paths = [path for path in tree.paths if path[-1].lower().endswith(table.SUFFIXES)]
-    depth = _wrapping_depth([images[0], images[-1], *paths])
-    return [path for path in paths if len(path) <= depth + 2 and not _holds_predictions(tree, path)]
+def _add_class_folders(
+    found: Listings, tree: FileTree, images: list[RelativePath], depth: int
+) -> list[RelativePath]:
+    """Add the splits that have class folders and no table, and give the images that are still left."""
+    members = defaultdict(list)
+    for path in images:
+        members[folder_split(path, depth)].append(path)
+    for split in ("train", "val", "test"):
+        if split in found or not (paths := members[split]):
+            continue
+        with suppress(InputError):  # Its images are reported as left out.
+            listing = image_folder.read_split(tree, paths, _class_depth(paths, depth))
+            known = set(map(plain_number, found["train"].classes)) if "train" in found else set()
+            fits = not known.isdisjoint(map(plain_number, listing.classes))
+            if fits or (split == "train" and len(listing.classes) > 1):
+                found[split] = listing
+                del members[split]
+    return sorted(path for paths in members.values() for path in paths)
 
 
-def _wrapping_depth(paths: list[RelativePath]) -> int:
-    return len(os.path.commonprefix([path[:-1] for path in paths]))
+def _class_depth(paths: list[RelativePath], depth: int) -> int:
+    """Below the split's folder and its wrappers, also where it has a single class."""
+    return max(depth + 1, min(wrapping_depth(paths), len(paths[0]) - 2))
 
 
-def _read_tables(tree: FileTree, images: list[RelativePath], allow_missing: bool) -> Table | None:
-    """The tables that name images, as one."""
-    finder, paths = FileFinder(tree), _table_paths(tree, images)
-    tables = {path: found for path in paths if (found := table.read(finder, path, allow_missing))}
-    if len(tables) < 2:
-        return next(iter(tables.values()), None)
-
-    labels, depth = {}, _wrapping_depth(list(tables))
-    for path, found in tables.items():
-        for split, label_of in found.labels.items():
-            split = (table.split_in_name(path[depth:]) or split) if split == UNSPLIT else split
-            if split == UNSPLIT or split in labels:
-                names = " and ".join("/".join(path) for path in list(tables)[:3])
-                raise InputError(
-                    f"Several tables in {tree.root} name its images: {names}. Pass the one to use, or name "
-                    "each after its split, as in train.csv and test.csv."
-                )
-            labels[split] = label_of
-    return Table(
-        " with ".join(found.origin for found in tables.values()),
-        labels,
-        any(found.is_for_labels for found in tables.values()),
-        tuple(warning for found in tables.values() for warning in found.warnings),
-    )
-
-
-def _holds_predictions(tree: FileTree, path: RelativePath) -> bool:
-    """Whether the table is a competition's sample answer, or the output of `lipshift certify`."""
-    if "submission" in path[-1].lower():
-        return True
-    with tree.open(path) as file:
-        header = file.readline(1000)
-    return b"radius" in header and b"certified" in header
-
-
-def _has_labels(merged: Table) -> bool:
-    return any(any(label_of.values()) for label_of in merged.labels.values())
-
-
-def _cuts_across_folders(merged: Table, images: list[RelativePath]) -> bool:
-    """Whether the table labels all of some folder, with several labels: then folders are not classes."""
-    label_of = {path: label for part in merged.labels.values() for path, label in part.items()}
-    unlisted = {path[:-1] for path in images if path not in label_of}
-    pairs = {(path[:-1], label) for path, label in label_of.items() if path[:-1] not in unlisted}
-    return len(pairs) > len({folder for folder, _ in pairs})
-
-
-def _from_table(merged: Table, tree: FileTree, images: list[RelativePath]) -> Listings:
-    found = merged.listings(tree)
-    listed = {path for label_of in merged.labels.values() for path in label_of}
-    if unlisted := [path for path in images if path not in listed]:
-        return _with_warning(
-            found,
-            f"{merged.origin} has no line for {len(unlisted):,} of the {len(images):,} images, such as "
-            f"{'/'.join(unlisted[0])}, so they are left out.",
-        )
-    return found
-
-
-def _with_warning(found: Listings, warning: str) -> Listings:
-    return {name: replace(listing, warnings=(*listing.warnings, warning)) for name, listing in found.items()}
+def _with_warnings(found: Listings, *warnings: str) -> Listings:
+    return {
+        name: replace(listing, warnings=(*listing.warnings, *warnings)) for name, listing in found.items()
+    }

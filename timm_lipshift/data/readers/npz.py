@@ -1,4 +1,4 @@
-"""NumPy archives with `image`, and optionally `label` and `classes`."""
+"""NumPy archives with `image`, and optionally `label` and `classes`, or with such a pair for each split."""
 
 import zipfile
 import zlib
@@ -13,13 +13,15 @@ import torch
 
 from ...errors import InputError
 from ..image_set import ImageSet
-from ..labels import as_vector, is_numbered, read_labels
-from ..listing import SPLIT_NAMES, Listing, Listings
+from ..labels import as_vector
+from ..listing import SPLIT_NAMES, UNSPLIT, Listing, Listings
 from ..pixels import to_uint8
 from ..stored_images import ArrayImages
 
 # An archive with one of these was meant to have labels.
 _MISNAMED_LABELS = {"label", "labels", "target", "targets", "y"}
+# The arrays of a split, as MedMNIST, Keras and others name them.
+_SPLIT_ARRAYS = (("{}_images", "{}_labels"), ("x_{}", "y_{}"), ("{}_x", "{}_y"))
 
 
 def read_folder(folder: Path) -> Listings:
@@ -27,6 +29,18 @@ def read_folder(folder: Path) -> Listings:
     files = {name: present[f"{name}.npz"] for name in SPLIT_NAMES if f"{name}.npz" in present}
     train_classes = read_classes(files["train"]) if "train" in files else None
     return {name: list_file(path, train_classes) for name, path in files.items()}
+
+
+def list_splits(path: Path) -> Listings:
+    """One file, which may hold several splits."""
+    with _open_any(path) as archive:
+        arrays = {name.lower(): name for name in archive.files if "image" not in archive}
+    found = {}
+    for split in SPLIT_NAMES:
+        for image, label in _SPLIT_ARRAYS:
+            if name := arrays.get(image.format(split)):
+                found[split] = _list_arrays(path, name, arrays.get(label.format(split), label.format(split)))
+    return found or {UNSPLIT: list_file(path)}
 
 
 def read_file(path: Path, default_classes: Sequence[str] | None = None) -> ImageSet:
@@ -40,22 +54,29 @@ def read_file(path: Path, default_classes: Sequence[str] | None = None) -> Image
 
 
 def list_file(path: Path, default_classes: Sequence[str] | None = None) -> Listing:
-    with open_npz(path, needs_label=False) as archive, _open_images(archive) as file:
-        shape, _, dtype = read_header(file, "image")
-        labels = archive.get("label")
+    with open_npz(path, needs_label=False):
+        return _list_arrays(path, "image", "label", default_classes)
+
+
+def _list_arrays(path: Path, name: str, label: str, default_classes: Sequence[str] | None = None) -> Listing:
+    with _open_any(path) as archive, _open_array(archive, name) as file:
+        shape, _, dtype = read_header(file, name)
+        labels = archive.get(label)
         no_labels = _wrong_arrays(path, archive.files)
-    nchw = as_nchw(np.broadcast_to(np.uint8(0), shape), path).shape
+    nchw = as_nchw(np.broadcast_to(np.uint8(0), shape), path, name).shape
     if dtype != np.uint8 and dtype.kind != "f":
         raise InputError(f"{path} holds {dtype} images. Save them as uint8, or as floats in [0, 1].")
-    images = ArrayImages(nchw, partial(_runs, path), str(path))
+    images = ArrayImages(
+        nchw, partial(_runs, path, name), str(path) if name == "image" else f"{name!r} in {path}"
+    )
     if labels is None:
         return Listing(images, why_unlabelled=no_labels)
     labels, classes = as_vector(labels, len(images), str(path)), read_classes(path) or default_classes
-    return Listing(images, *read_labels(labels, classes, str(path)), is_numbered(labels, classes))
+    return Listing.stored(images, labels, classes, str(path), "the arrays")
 
 
 def read_classes(path: Path) -> tuple[str, ...] | None:
-    with open_npz(path, needs_label=False) as archive:
+    with _open_any(path) as archive:
         if "classes" not in archive:
             return None
         names = archive["classes"]
@@ -75,7 +96,7 @@ def read_header(file: IO[bytes], name: str) -> tuple[tuple[int, ...], bool, np.d
     return shape, is_fortran, dtype
 
 
-def as_nchw(images: np.ndarray, path: Path) -> np.ndarray:
+def as_nchw(images: np.ndarray, path: Path, name: str = "image") -> np.ndarray:
     """An NCHW view. NHWC wins where both readings fit."""
     if images.size == 0:
         raise InputError(f"{path} holds no images. Save it again, or remove it.")
@@ -86,18 +107,24 @@ def as_nchw(images: np.ndarray, path: Path) -> np.ndarray:
     if images.ndim == 4 and images.shape[1] in (1, 3):
         return images
     raise InputError(
-        f"'image' in {path} has shape {images.shape}. Save it as NHWC or NCHW with 1 or 3 channels, or NHW."
+        f"{name!r} in {path} has shape {images.shape}. Save it as NHWC or NCHW with 1 or 3 channels, or NHW."
     )
 
 
 @contextmanager
 def open_npz(path: Path, *, needs_label: bool = True) -> Iterator[np.lib.npyio.NpzFile]:
+    with _open_any(path) as archive:
+        needs_label = needs_label or any(name.lower() in _MISNAMED_LABELS for name in archive.files)
+        if "image" not in archive or (needs_label and "label" not in archive):
+            raise InputError(_wrong_arrays(path, archive.files))
+        yield archive
+
+
+@contextmanager
+def _open_any(path: Path) -> Iterator[np.lib.npyio.NpzFile]:
     """Open without pickles, and report whatever goes wrong while reading as bad input."""
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-            needs_label = needs_label or any(name.lower() in _MISNAMED_LABELS for name in archive.files)
-            if "image" not in archive or (needs_label and "label" not in archive):
-                raise InputError(_wrong_arrays(path, archive.files))
             yield archive
     except InputError:
         raise
@@ -112,22 +139,22 @@ def _wrong_arrays(path: Path, names: list[str]) -> str:
     return f"{path} holds the arrays {names}. Save it with numpy.savez(path, image=..., label=...)."
 
 
-def _open_images(archive: np.lib.npyio.NpzFile) -> IO[bytes]:
+def _open_array(archive: np.lib.npyio.NpzFile, name: str) -> IO[bytes]:
     assert archive.zip is not None
-    return archive.zip.open("image.npy")
+    return archive.zip.open(f"{name}.npy")
 
 
-def _runs(path: Path, count: int) -> Iterator[np.ndarray]:
+def _runs(path: Path, name: str, count: int) -> Iterator[np.ndarray]:
     """NCHW runs of `count` images, unpacked as they are needed."""
-    with open_npz(path, needs_label=False) as archive, _open_images(archive) as file:
-        shape, is_fortran, dtype = read_header(file, "image")
+    with _open_any(path) as archive, _open_array(archive, name) as file:
+        shape, is_fortran, dtype = read_header(file, name)
         # Fortran order spreads each image over the whole array.
-        whole = archive["image"] if is_fortran else None
+        whole = archive[name] if is_fortran else None
         for start in range(0, shape[0], count):
             if whole is not None:
                 run = whole[start : start + count]
             else:
                 run = np.empty((min(count, shape[0] - start), *shape[1:]), dtype)
                 if file.readinto(run.reshape(-1).view(np.uint8)) != run.nbytes:  # type: ignore[attr-defined]
-                    raise ValueError("'image' is cut short")
+                    raise ValueError(f"{name!r} is cut short")
             yield as_nchw(run, path)

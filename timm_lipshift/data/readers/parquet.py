@@ -15,18 +15,22 @@ import numpy as np
 from ...errors import InputError
 from ..decoding import Opener
 from ..files import FileTree, is_image
-from ..labels import as_vector, is_numbered, read_labels
+from ..labels import as_vector
 from ..listing import SPLIT_NAMES, UNSPLIT, Listing, Listings, last_word_in
 from ..stored_images import EncodedImages
 
 _IMAGE_COLUMNS = ("image", "img")
 _LABEL_COLUMNS = ("label", "fine_label", "labels")
 _UNLABELLED = -1
+# A table about image files, where other parquet files hold the images themselves.
+METADATA = "metadata.parquet"
 
 
-def read_folder(tree: FileTree) -> Listings:
+def read_folder(tree: FileTree, column: str = "") -> Listings:
     """Nothing if the tree has no parquet files, or they only lie beside an image folder's images."""
     paths = [path for path in tree.paths if path[-1].lower().endswith(".parquet")]
+    if any(is_image(path[-1]) for path in tree.paths):
+        paths = [path for path in paths if not path[-1].lower().endswith(METADATA)]
     if not paths or len({path[:-1] for path in tree.paths if len(path) > 1 and is_image(path[-1])}) > 1:
         return {}
     has_splits = any(last_word_in(path, SPLIT_NAMES) for path in paths)
@@ -41,11 +45,16 @@ def read_folder(tree: FileTree) -> Listings:
         shards[split].append(tree.locate(path))
     for files in shards.values():
         _check_shards(files)
-    return {split: read_shards(files) for split, files in shards.items()}
+    return {split: read_shards(files, column) for split, files in shards.items()}
 
 
-def read_shards(files: list[Path]) -> Listing:
-    values, names = zip(*map(_labels, files), strict=True)
+def read_records(content: bytes, origin: str) -> list[dict[str, Any]]:
+    with _open(Path(origin), content) as file:
+        return list(file.read().to_pylist())
+
+
+def read_shards(files: list[Path], column: str = "") -> Listing:
+    values, names, columns = zip(*(_labels(file, column) for file in files), strict=True)
     for file, shard_names in zip(files, names, strict=True):
         if shard_names != names[0]:
             raise InputError(f"{files[0]} and {file} name different classes. Keep one data set per folder.")
@@ -54,10 +63,10 @@ def read_shards(files: list[Path]) -> Listing:
         raise InputError(f"{origin} holds no images. Get a complete copy.")
     images, labels = _Shards(files, list(map(len, values))), np.concatenate(values)
     if (labels == _UNLABELLED).all():
-        columns = " or ".join(_LABEL_COLUMNS)
-        why = f"{origin} has no column with labels. It needs one named {columns}."
+        wanted = " or ".join(_LABEL_COLUMNS)
+        why = f"{origin} has no column with labels. It needs one named {wanted}, or --labels COLUMN."
         return Listing(images, why_unlabelled=why)
-    return Listing(images, *read_labels(labels, names[0], origin), is_numbered(labels, names[0]))
+    return Listing.stored(images, labels, names[0], origin, f"the column {columns[0]!r}")
 
 
 class _Shards(EncodedImages):
@@ -90,12 +99,12 @@ def _check_shards(files: list[Path]) -> None:
         )
 
 
-def _labels(path: Path) -> tuple[np.ndarray, list[str] | None]:
+def _labels(path: Path, chosen: str) -> tuple[np.ndarray, list[str] | None, str]:
     with _open(path) as file:
         _column(file, _IMAGE_COLUMNS, path)
-        if not set(_LABEL_COLUMNS) & set(file.schema_arrow.names):
-            return np.full(file.metadata.num_rows, _UNLABELLED), None
-        column = _column(file, _LABEL_COLUMNS, path)
+        if not chosen and not set(_LABEL_COLUMNS) & set(file.schema_arrow.names):
+            return np.full(file.metadata.num_rows, _UNLABELLED), None, ""
+        column = _column(file, (chosen,) if chosen else _LABEL_COLUMNS, path)
         values = np.asarray(file.read([column])[column].to_pylist())
         try:
             names = json.loads(file.schema_arrow.metadata[b"huggingface"])["info"]["features"][column][
@@ -103,7 +112,7 @@ def _labels(path: Path) -> tuple[np.ndarray, list[str] | None]:
             ]
         except (KeyError, TypeError):
             names = None
-    return as_vector(values, len(values), str(path)), names
+    return as_vector(values, len(values), str(path)), names, column
 
 
 def _images(path: Path) -> Iterator[bytes]:
@@ -126,13 +135,13 @@ def _column(file: Any, candidates: tuple[str, ...], path: Path) -> str:
 
 
 @contextmanager
-def _open(path: Path) -> Iterator[Any]:
+def _open(path: Path, content: bytes | None = None) -> Iterator[Any]:
     try:
         import pyarrow.parquet
     except ImportError as error:
         raise InputError(f"Reading {path} needs pyarrow: pip install 'timm-lipshift[parquet]'.") from error
     try:
-        with pyarrow.parquet.ParquetFile(path) as file:
+        with pyarrow.parquet.ParquetFile(path if content is None else io.BytesIO(content)) as file:
             yield file
     except (OSError, pyarrow.ArrowException, json.JSONDecodeError) as error:
         raise InputError(

@@ -1,19 +1,22 @@
-"""CSV and TSV tables of file names and labels, and optionally splits."""
+"""One table of file names and labels, and optionally splits."""
 
 import json
 import re
 from collections import defaultdict
-from dataclasses import dataclass, replace
-from pathlib import Path
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import IO
 
 from ...errors import InputError
-from ..files import FileTree, RelativePath, is_image, list_folder
-from ..listing import UNSPLIT, Listing, Listings, last_word_in
-from ..stored_images import ImageFiles
+from ..files import RelativePath, is_image
+from ..listing import SPLIT_WORDS, UNSPLIT, split_in_name
+from . import parquet, table_columns, table_records
 from .file_finder import FileFinder
-from .table_layout import SPLIT_WORDS, Layout, Row, read_layout
+from .table_columns import Columns, title, titles
+from .table_layout import Layout, record_layout, text_layout
+from .table_text import NamesImage, Row
 
-SUFFIXES = (".csv", ".tsv", ".tab")
 MAX_BYTES = 256_000_000
 
 # What Excel's plain "CSV" means in one country or another. The file names on disk tell them apart.
@@ -21,158 +24,201 @@ _CODE_PAGES = ("cp1252", "cp1250", "cp1251", "cp932", "gb18030", "cp949", "cp950
 # As pandas, R, databases and spreadsheets write an empty cell or an error.
 _NO_VALUE = re.compile(r"|NA|NaN|nan|[Nn]/[Aa]|NULL|null|#N/A|#[A-Z/0]+[!?]")
 _FLOAT = re.compile(r"[0-9]+(\.0+|(\.[0-9]+)?[eE]\+0[0-9])")
+_SEVERAL_LABELS = re.compile(r'\[".*", ?".*"\]|\{"choices":.*')
 
 
-@dataclass(frozen=True)
+class UnreadTableError(InputError):
+    """Nothing shows that the file names images at all."""
+
+
+@dataclass
 class Table:
-    """The label of each image by split. Labels are empty in a split that has none."""
+    """Faults are noted and not raised, since they matter only if the table is used."""
 
     origin: str
-    labels: dict[str, dict[RelativePath, str]]
-    is_for_labels: bool
-    warnings: tuple[str, ...] = ()
+    path: RelativePath
+    layout: Layout
+    columns: Columns
+    labels: dict[str, dict[RelativePath, str]] = field(default_factory=dict)  # By split. Empty for none.
+    rows: dict[RelativePath, Row] = field(default_factory=dict)  # Of the images that exist.
+    fault: str = ""
+    missing: str = ""  # The message for the first name that fits no image.
+    warnings: list[str] = field(default_factory=list)
 
-    def listings(self, tree: FileTree) -> Listings:
-        found = {}
-        for split, label_of in self.labels.items():
-            paths = sorted(label_of)  # So that sorting the rows moves no image across the held-out cut.
-            images = ImageFiles(tree, paths)
-            if label_of[paths[0]]:
-                listing = Listing.named(images, [label_of[path] for path in paths])
-            else:
-                why = f"{self.origin} gives no labels to train on. Add a column headed 'label'."
-                listing = Listing(images, why_unlabelled=why)
-            found[split] = replace(listing, warnings=self.warnings)
-        return found
+    @cached_property
+    def label_of(self) -> dict[RelativePath, str]:
+        return {path: label for part in self.labels.values() for path, label in part.items()}
 
+    @property
+    def has_labels(self) -> bool:
+        return any(self.label_of.values())
 
-class _MissingImageError(InputError):
-    pass
+    @property
+    def description(self) -> str:
+        kind = "one-hot columns" if len(self.columns.label) > 1 else "column"
+        return f"the {kind} {titles(self.layout.header, self.columns.label)} of {self.origin}"
 
-
-def read_file(path: Path, allow_missing: bool) -> Listings:
-    tree = list_folder(path.parent)
-    table = read(FileFinder(tree), (path.name,), allow_missing)
-    if table is None:
-        raise InputError(
-            f"{path} names no image in {path.parent.absolute()} or below it. It needs a column of file "
-            "names, relative to its own folder, and one of labels."
-        )
-    return table.listings(tree)
+    def check(self, allow_missing: bool) -> None:
+        if problem := self.fault or ("" if allow_missing else self.missing):
+            raise InputError(problem)
 
 
-def read(finder: FileFinder, path: RelativePath, allow_missing: bool) -> Table | None:
-    """None if the table names none of the tree's images."""
-    origin = str(finder.tree.locate(path))
-    with finder.tree.open(path) as file:
-        content = file.read(MAX_BYTES + 1)
+def read(file: IO[bytes], origin: str, path: RelativePath, finder: FileFinder, column: str) -> Table | None:
+    """None if no column looks like names of images. Names are relative to the folder of `path`."""
+    content = file.read(MAX_BYTES + 1)
     if len(content) > MAX_BYTES:
-        raise InputError(f"{origin} is beyond the limit of {MAX_BYTES // 10**6} MB for a table.")
+        raise UnreadTableError(f"{origin} is beyond the limit of {MAX_BYTES // 10**6} MB for a table.")
+    reader = _Reader(origin, path, finder, column)
+    if origin.lower().endswith(".parquet"):
+        rows = table_records.as_rows(enumerate(parquet.read_records(content, origin)))
+        return reader.read(partial(record_layout, rows), "Row")
     try:
         text = content.decode(json.detect_encoding(content))  # UTF-8, -16 or -32, with a BOM or without.
     except UnicodeDecodeError:
-        return _read_code_page(content, finder, path, allow_missing)
-    return _read_text(text, finder, path, allow_missing)
+        return _read_code_page(content, reader)
+    return reader.read_text(text)
 
 
-def split_in_name(path: RelativePath) -> str | None:
-    word = last_word_in(path, SPLIT_WORDS)
-    return SPLIT_WORDS[word] if word else None
-
-
-def _read_code_page(
-    content: bytes, finder: FileFinder, path: RelativePath, allow_missing: bool
-) -> Table | None:
+def _read_code_page(content: bytes, reader: "_Reader") -> Table | None:
     for name in _CODE_PAGES:
         try:
-            if table := _read_text(content.decode(name), finder, path, allow_missing=False):
+            if (table := reader.read_text(content.decode(name))) and not table.missing:
                 break
-        except (UnicodeDecodeError, _MissingImageError):
+        except UnicodeDecodeError:
             continue
     else:
         name = _CODE_PAGES[0]
-        table = _read_text(content.decode(name, "replace"), finder, path, allow_missing)
-        if table is None:
+        if (table := reader.read_text(content.decode(name, "replace"))) is None:
             return None
-    labels = sorted(
-        {label for part in table.labels.values() for label in part.values() if not label.isascii()}
-    )
-    if not labels:
-        return table
-    warning = (
-        f"{table.origin} is not Unicode and was read as {name}, which gives class names such as "
-        f"{labels[0]!r}. If that is wrong, save it as UTF-8."
-    )
-    return replace(table, warnings=(warning, *table.warnings))
+    if labels := [label for label in table.label_of.values() if not label.isascii()]:
+        table.warnings.insert(
+            0,
+            f"{table.origin} is not Unicode and was read as {name}, which gives class names such as "
+            f"{min(labels)!r}. If that is wrong, save it as UTF-8.",
+        )
+    return table
 
 
-def _read_text(text: str, finder: FileFinder, path: RelativePath, allow_missing: bool) -> Table | None:
-    origin, folder = str(finder.tree.locate(path)), path[:-1]
-    tests = (
-        lambda cell: bool(finder.exact(cell, folder)),
-        lambda cell: is_image(cell) and bool(finder.find(cell, folder)),
-        lambda cell: bool(finder.find(cell, folder)),
-    )
-    layout = read_layout(text, tests, origin)
-    if layout is None:
-        return None
-    labels: dict[str, dict[RelativePath, str]] = defaultdict(dict)
-    blank_lines: dict[str, int] = {}
-    for row in layout.rows:
-        where = f"Line {row.line} of {origin}"
-        split, label = _split(row, layout, where), _label(row, layout, where)
-        hint = split_in_name(path) if split == UNSPLIT else split
-        image = _image(row.cell(layout.file), finder, folder, hint, allow_missing, where)
-        if labels[split].setdefault(image, label) != label:
-            raise InputError(
-                f"{where} labels {row.cell(layout.file)!r} as {label!r}, but an earlier line says "
-                f"{labels[split][image]!r}. Give each image one label."
+@dataclass(frozen=True)
+class _Reader:
+    origin: str
+    path: RelativePath
+    finder: FileFinder
+    column: str
+
+    def read_text(self, text: str) -> Table | None:
+        if not self.origin.lower().endswith(table_records.SUFFIXES):
+            return self.read(lambda is_file: text_layout(text, is_file, self.origin), "Line")
+        try:
+            rows, unit = table_records.read_json(text, self.origin)
+        except InputError as error:
+            words = re.findall(r'"([^"\n]+)"', text[:100_000])
+            if any(is_image(word) and self.finder.find(word, self.path[:-1]) for word in words):
+                raise
+            raise UnreadTableError(str(error)) from None
+        return self.read(partial(record_layout, rows), unit)
+
+    def read(self, find_layout: Callable[[NamesImage], Layout | None], unit: str) -> Table | None:
+        finder, folder = self.finder, self.path[:-1]
+        tests: tuple[NamesImage, ...] = (  # From the strictest to the laxest.
+            lambda cell: bool(finder.exact(cell, folder)),
+            lambda cell: is_image(cell) and bool(finder.find(cell, folder)),
+            lambda cell: bool(finder.find(cell, folder)),
+            is_image,
+        )
+        if (layout := next(filter(None, map(find_layout, tests)), None)) is None:
+            return None
+        columns = table_columns.choose(
+            layout.rows, layout.header, layout.file, self.column, self.origin, unit
+        )
+        table = Table(self.origin, self.path, layout, columns)
+        self._fill(table, unit)
+        if columns.label and not columns.is_stated:
+            table.warnings.append(
+                f"{self.origin} has no column headed 'label', so {titles(layout.header, columns.label)} "
+                "gives the labels."
             )
-        if not label:
-            blank_lines.setdefault(split, row.line)
-    for split, line in blank_lines.items():
-        if any(labels[split].values()):
-            raise InputError(f"Line {line} of {origin} has no label. Add one, or remove the line.")
-    table = Table(origin, dict(labels), layout.is_for_labels)
-    if layout.label is None or layout.is_for_labels:
         return table
-    warning = f"{origin} has no column headed 'label', so {layout.header[layout.label]!r} gives the labels."
-    return replace(table, warnings=(warning,))
+
+    def _fill(self, table: Table, unit: str) -> None:
+        labels: dict[str, dict[RelativePath, str]] = defaultdict(dict)
+        blank_lines: dict[str, int] = {}
+        for row in table.layout.rows:
+            where, name = f"{unit} {row.line} of {self.origin}", row.cell(table.layout.file)
+            try:
+                split = _split(row, table.columns, where)
+                image = self._image(table, row, split, where)
+                label = _label(row, table, where, is_chosen=bool(self.column))
+                if labels[split].setdefault(image, label) != label:
+                    raise InputError(
+                        f"{where} labels {name!r} as {label!r}, but an earlier line says "
+                        f"{labels[split][image]!r}. Give each image one label."
+                    )
+            except InputError as error:
+                table.fault = table.fault or str(error)
+            else:
+                if not label:
+                    blank_lines.setdefault(split, row.line)
+        table.labels = dict(labels)
+        for split, line in blank_lines.items():
+            if any(labels[split].values()) and not table.fault:
+                table.fault = f"{unit} {line} of {self.origin} has no label. Add one, or remove the line."
+
+    def _image(self, table: Table, row: Row, split: str, where: str) -> RelativePath:
+        name, folder = row.cell(table.layout.file), self.path[:-1]
+        found = self.finder.find(name, folder)
+        if len(found) > 1:  # Splits often number their files alike.
+            hint = split_in_name(self.path) if split == UNSPLIT else split
+            found = [path for path in found if hint and split_in_name(path[:-1]) == hint] or found
+        if len(found) > 1:  # Another cell may name the folder. A number could do so by chance.
+            words = {cell for cell in row.cells if not cell.isdigit()}
+            found = [path for path in found if words.intersection(path[-2:-1])] or found
+        if len(found) > 1:
+            raise InputError(
+                f"{where} names {name!r}, which could be {'/'.join(found[0])} or {'/'.join(found[1])}. "
+                "Give the whole path."
+            )
+        if found:
+            table.rows[found[0]] = row
+            return found[0]
+        message = (
+            f"{where} names {name[:200]!r}, which is not an image in {self.finder.tree.root.absolute()}. "
+            "Correct the line, or remove it."
+        )
+        if not name:
+            raise InputError(message)
+        table.missing = table.missing or message
+        return (*folder, *name.replace("\\", "/").split("/"))
 
 
-def _split(row: Row, layout: Layout, where: str) -> str:
-    if layout.split is None:
+def _split(row: Row, columns: Columns, where: str) -> str:
+    if columns.split is None:
         return UNSPLIT
-    if (word := row.cell(layout.split)).lower() not in SPLIT_WORDS:
+    if (word := row.cell(columns.split)).lower() not in SPLIT_WORDS:
         raise InputError(f"{where} has the split {word!r}. Write train, val or test.")
     return SPLIT_WORDS[word.lower()]
 
 
-def _label(row: Row, layout: Layout, where: str) -> str:
-    label = "" if layout.label is None else row.cell(layout.label)
+def _label(row: Row, table: Table, where: str, is_chosen: bool) -> str:
+    header, columns = table.layout.header, table.columns.label
+    if header and len(row.cells) > len(header):
+        raise InputError(
+            f"{where} has more cells than the header. Name every column, and put quotes round a cell that "
+            "holds the separator."
+        )
+    if len(columns) > 1:
+        marked = table_columns.marked(row, columns)
+        if len(marked) > 1 or not table_columns.holds_bits(row, columns):
+            raise InputError(f"{where} must have a 1 in one of {titles(header, columns)}, and 0 in the rest.")
+        return title(header, marked[0]) if marked else ""
+    label = row.cell(columns[0]) if columns else ""
     if re.search("[\0-\x1f]", label):
         raise InputError(f"{where} has the label {label[:40]!r}, with a control character. Check its quotes.")
+    if _SEVERAL_LABELS.fullmatch(label) and not is_chosen:
+        raise InputError(
+            f"{where} has several labels, {label[:80]}. Give each image one, or make each such list a class "
+            f"with --labels {title(header, columns[0])!r}."
+        )
     if _FLOAT.fullmatch(label) and float(label).is_integer():  # As pandas and NumPy write class numbers.
         return str(int(float(label)))
     return "" if _NO_VALUE.fullmatch(label) else label.replace("\N{NO-BREAK SPACE}", " ")
-
-
-def _image(
-    text: str, finder: FileFinder, folder: RelativePath, split: str | None, allow_missing: bool, where: str
-) -> RelativePath:
-    found = finder.find(text, folder)
-    if len(found) > 1:  # Splits often number their files alike.
-        found = [path for path in found if split and split_in_name(path[:-1]) == split] or found
-    if len(found) > 1:
-        raise InputError(
-            f"{where} names {text!r}, which could be {'/'.join(found[0])} or {'/'.join(found[1])}. "
-            "Give the whole path."
-        )
-    if found:
-        return found[0]
-    if allow_missing and text:
-        return (*folder, *text.replace("\\", "/").split("/"))
-    raise _MissingImageError(
-        f"{where} names {text[:200]!r}, which is not an image in {finder.tree.root.absolute()}. "
-        "Correct the line, or remove it."
-    )
