@@ -117,6 +117,22 @@ def test_splits_come_from_the_folders_of_one_table(tmp_path):
     assert read(tmp_path) == {"test/0.png": "b"} and read(path) == labels
 
 
+def test_one_table_for_class_folders_and_loose_test_images(tmp_path):
+    labels = {"train/a/0.png": "a", "train/b/1.png": "b", "test/2.png": "b"}
+    write(tmp_path, *labels)
+    table(tmp_path / "labels.csv", rows(labels))
+    assert read(tmp_path) == {"test/2.png": "b"} and not open_samples(tmp_path).warnings
+
+
+@pytest.mark.parametrize(
+    ("name", "text"), [("classes.txt", "0 x\n1 y"), ("id2label.json", '{"0": "x", "1": "y"}')]
+)
+def test_a_list_of_classes_labels_no_numbered_images(tmp_path, name, text):
+    write(tmp_path, *FLAT)
+    table(tmp_path / name, text)
+    assert read(tmp_path) == dict.fromkeys(FLAT)
+
+
 def test_a_table_that_repeats_the_folders_adds_only_splits(tmp_path):
     write(tmp_path, *SITES)
     table(tmp_path / "index.csv", rows(by_folder([*list(SITES)[1:], "north/gone.png"])))

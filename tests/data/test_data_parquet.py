@@ -72,3 +72,12 @@ def test_bad_files_and_missing_pyarrow(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
     with pytest.raises(InputError, match=r"timm-lipshift\[parquet\]"):
         load_splits(path)
+
+
+def test_another_column_can_be_chosen(tmp_path):
+    content = io.BytesIO()
+    Image.new("L", (2, 2)).save(content, "PNG")
+    columns = {"img": [content.getvalue()] * 2, "fine_label": [0, 1], "coarse_label": [1, 0]}
+    pq.write_table(pa.table(columns), tmp_path / "test.parquet")
+    samples = open_samples(tmp_path, labels="coarse_label")
+    assert [sample.label for sample in samples] == [1, 0] and "'coarse_label'" in samples.labels_from

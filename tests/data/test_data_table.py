@@ -238,7 +238,7 @@ def test_harmless_quotes_are_read(tmp_path, note):
 @pytest.mark.parametrize(
     "names", ["class1,class2,class3", " dent, rust, sound", "0,1,2", "target,clutter,sea"]
 )
-@pytest.mark.parametrize("bits", [("0", "1"), ("0.0", "1.0"), ("False", "True"), ("", "1")])
+@pytest.mark.parametrize("bits", [("0", "1"), ("0.0", "1.000e+00"), ("False", "True"), ("", "1")])
 def test_one_hot_columns_name_the_classes(tmp_path, names, bits):
     write(tmp_path, *(f"{row}.png" for row in range(4)))
     lines = [f"{row}.png,3," + ",".join(bits[row % 3 == c] for c in range(3)) for row in range(4)]

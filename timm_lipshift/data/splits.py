@@ -104,7 +104,8 @@ def _training_listing(found: Listings, source: str) -> Listing:
     if listing.labels is None:
         raise InputError(" ".join((listing.why_unlabelled, *listing.warnings)))
     if len(listing.used_classes()) < 2:
-        raise InputError(f"{source} has training images of fewer than 2 classes. Add another class.")
+        problem = f"{source} has training images of fewer than 2 classes. Add another class."
+        raise InputError(" ".join((problem, *listing.warnings)))
     return listing
 
 

@@ -51,9 +51,14 @@ class ClassFolders:
                 return [table for table in kept if UNSPLIT not in self._splits_of(table)], remarks
             return [], [*remarks, *self._about_unused(kept)]
         label_of = {path: label for table in labelling for path, label in table.label_of.items()}
-        if all(self._class_of.keys().isdisjoint(table.rows) and table.rows for table in rivals):
-            return [table for table in kept if self._class_of.keys().isdisjoint(table.rows)], remarks
-        rival = rivals[0]
+        rival = next(filter(self._contradicts_folders, rivals), None)
+        if rival is None:  # The tables only add labels, for images that have no class folders.
+            return [
+                table
+                for table in kept
+                if not table.rows.keys() <= self._class_of.keys() or self._covers(table.label_of)
+                if table.has_labels or self._class_of.keys().isdisjoint(table.rows)
+            ], remarks
         option = f"--labels {'/'.join(rival.path)}"
         if len(set(label_of.values())) < 2 and not rival.fault and not self._covers(label_of):
             return [], [
@@ -124,6 +129,10 @@ class ClassFolders:
     def _repeats_folders(self, table: Table) -> bool:
         labels = {path: table.label_of.get(path, "") for path in table.rows}
         return self._agrees({path: label for path, label in labels.items() if label})
+
+    def _contradicts_folders(self, table: Table) -> bool:
+        inside = {path: table.label_of.get(path, "") for path in table.rows if path in self._class_of}
+        return not self._agrees(inside) if inside else not table.rows
 
     def _agrees(self, label_of: dict[RelativePath, str]) -> bool:
         pairs = {(self._class_of.get(path), label) for path, label in label_of.items()}

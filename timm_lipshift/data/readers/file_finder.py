@@ -69,7 +69,7 @@ class FileFinder:
                         break
                     if found := self._by_path((*key[start:-1], name), folder):
                         return found
-                if is_upload and (found := self._by_uploaded_name.get(name)):
+                if is_upload and (found := self._by_uploaded_name.get(name, [])):
                     return found
         return []
 

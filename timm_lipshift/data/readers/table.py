@@ -59,7 +59,7 @@ class Table:
         return f"the {kind} {titles(self.layout.header, self.columns.label)} of {self.origin}"
 
     def check(self, allow_missing: bool) -> None:
-        if problem := self.fault or ("" if allow_missing else self.missing):
+        if problem := ("" if allow_missing else self.missing) or self.fault:
             raise InputError(problem)
 
 

@@ -19,7 +19,9 @@ _NOT_LABELS = re.compile(
     "(image|img|file)?(width|height|bytes|caption|text|prompt|description|notes?|comments?|url|md|sha|hash"
     "|date|time|timestamp|licen[cs]e|[xy](min|max)|roi[xy])|filesize"
 )
-_BITS = {"0": False, "0.0": False, "false": False, "": False, "1": True, "1.0": True, "true": True}
+_ZERO, _ONE = (
+    re.compile(rf"{digit}(\.0*)?(e\+0+)?|{word}", re.I) for digit, word in (("0", "false|"), ("1", "true"))
+)
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ def choose(rows: list[Row], header: list[str], file: int, wanted: str, origin: s
         return Columns(stated, split, bool(stated), stated)
 
     others = [column for column in others if column != split]
-    bits = tuple(c for c in others if header and all(row.cell(c).lower() in _BITS for row in rows))
+    bits = tuple(c for c in others if header and all(map(_is_bit, {row.cell(c) for row in rows})))
     marks = [len(marked(row, bits)) for row in rows] if len(bits) > 1 else []
     # A class may be called "target", like a column of labels.
     if len(stated) == 1 and not (len(bits) > 2 and stated[0] in bits and set(marks) == {1}):
@@ -62,7 +64,8 @@ def choose(rows: list[Row], header: list[str], file: int, wanted: str, origin: s
         return replace(found, label=candidates, is_stated=not header)
     if candidates:
         names = examples([titles(header, (column,)) for column in candidates], most=12, between=" or ")
-        doubt = f"{origin} could have its labels in the columns {names}. Choose with --labels COLUMN."
+        option = "--labels COLUMN" + ", or one-hot columns with --labels A,B,C" * bool(marks)
+        doubt = f"{origin} could have its labels in the columns {names}. Choose with {option}."
         return replace(found, doubt=doubt, is_stated=bool(stated))
     if header and others:
         names = titles(header, tuple(others))
@@ -72,11 +75,15 @@ def choose(rows: list[Row], header: list[str], file: int, wanted: str, origin: s
 
 
 def marked(row: Row, columns: tuple[int, ...]) -> list[int]:
-    return [column for column in columns if _BITS.get(row.cell(column).lower())]
+    return [column for column in columns if _ONE.fullmatch(row.cell(column))]
 
 
 def holds_bits(row: Row, columns: tuple[int, ...]) -> bool:
-    return all(row.cell(column).lower() in _BITS for column in columns)
+    return all(_is_bit(row.cell(column)) for column in columns)
+
+
+def _is_bit(cell: str) -> bool:
+    return bool(_ZERO.fullmatch(cell) or _ONE.fullmatch(cell))
 
 
 def title(header: list[str], column: int) -> str:

@@ -14,6 +14,7 @@ from .table_columns import titles
 
 _SPREADSHEETS = (".xlsx", ".xls", ".ods")
 _TELLING_NAME = re.compile("label|annot|truth|metadata|classes")
+_CLASS_LIST = re.compile("class|categor|names|map|(id|idx|index)_?(2|to)")
 
 
 def search(tree: FileTree, images: list[RelativePath], column: str) -> tuple[list[Table], list[str]]:
@@ -29,6 +30,8 @@ def search(tree: FileTree, images: list[RelativePath], column: str) -> tuple[lis
                 found = table.read(file, origin, path, finder, column)
         except UnreadTableError as error:
             remarks.append(str(error))
+            continue
+        if found and _lists_classes(found, len(images)):
             continue
         if found and (found.rows or found.fault):
             tables.append(found)
@@ -99,6 +102,17 @@ def _candidates(tree: FileTree, images: list[RelativePath]) -> list[RelativePath
         if (len(path) <= depth + 2 and not _is_text(path)) or _has_telling_name(path)
         if path[-1] != image_folder.ANNOTATIONS and not _holds_predictions(tree, path)
     ]
+
+
+def _lists_classes(found: Table, image_count: int) -> bool:
+    """Whether the table names the class numbers, and only seems to label 0.png, 1.png and so on."""
+    rows, columns = found.layout.rows, found.columns.candidates
+    return (
+        bool(_CLASS_LIST.search(found.path[-1].lower()))
+        and len(rows) < image_count
+        and all(row.cell(found.layout.file).isdigit() for row in rows)
+        and any(len({row.cell(column) for row in rows}) == len(rows) for column in columns)
+    )
 
 
 def _is_text(path: RelativePath) -> bool:
