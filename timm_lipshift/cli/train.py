@@ -13,6 +13,7 @@ from ..audit.figures import bound_text, radius_text, share_text
 from ..errors import InputError
 from ..training import TrainConfig, checkpoint, folder, load_config, shipped_configs, train
 from ..training.config import ModelConfig
+from ..training.recipe import asks_for_dense
 from ..training.start import is_from_scratch
 from ..training.stopping import Stopped
 from ..training.team import Team
@@ -128,6 +129,8 @@ def _plan(args: Namespace) -> tuple[TrainConfig, Path, set[str] | None]:
     # A run that was killed before it wrote anything starts again, if the command says what to train.
     if args.resume and not folder.holds_run(output) and not given.keys() & {"data.source", "model.name"}:
         raise InputError(f"There is nothing to resume: {output} holds no run")
+    if is_from_scratch(model) and model.startswith("lipshift_") and not asks_for_dense(given):
+        recipe = "lipshift_compact"
     return load_config(recipe, overrides), output, set(given)
 
 

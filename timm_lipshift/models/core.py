@@ -1,5 +1,7 @@
 """Expand a small trained LipShiFT, a core, into a full-size one that computes the same.
 
+This is how `lipshift_t.cifar10_v1` is stored.
+
 A stage three times as wide as the core's has exactly that many channels whose MaxMin pairs are never shifted.
 The core runs in those, and all other channels carry zeros. Blocks that the core lacks rest at scale zero.
 
@@ -11,16 +13,13 @@ import math
 import re
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ..errors import InputError
-
-State = dict[str, Tensor]
+from .placement import State, centred, ordered_mean, resting_block
 
 _WIDENING = 3
-_RESTING_CONV_SCALE = 0.2
 
 
 def expand_core(state: State, model: Any) -> State:
@@ -38,7 +37,7 @@ def expand_core(state: State, model: Any) -> State:
             is_trained = index > 0 and position == 1 and f"{name}.scale" in core
             if not is_trained and f"{name}.scale" in core:
                 raise InputError(f"A core cannot have the block {name}: only the first after each merge")
-            full |= _block(core, name) if is_trained else _resting_block(name, width * 2**index)
+            full |= _block(core, name) if is_trained else resting_block(name, width * 2**index)
     if left_over := sorted(core.keys() - full.keys()):
         raise InputError(f"These weights do not fit the model: it has no {left_over[0]}")
     return {name: tensor.float() for name, tensor in full.items()}
@@ -66,15 +65,6 @@ def _spread(values: Tensor, dim: int = 0, spare: float = 0.0) -> Tensor:
     return torch.cat([filler, first, filler, second], dim)
 
 
-def _mean(values: Tensor, dim: int) -> Tensor:
-    """Add in one fixed order, so that every machine expands to the same bits."""
-    return torch.from_numpy(values.numpy().cumsum(dim).take([-1], dim)) / values.shape[dim]
-
-
-def _centred(values: Tensor, dim: int) -> Tensor:
-    return values - _mean(values, dim)
-
-
 def _norm(core: State, name: str) -> State:
     gain = core[f"{name}.weight"]
     narrow, wide = len(gain), _WIDENING * len(gain)
@@ -88,19 +78,19 @@ def _norm(core: State, name: str) -> State:
 def _blind_to_the_mean(core: State, norm: str, matrix: Tensor) -> tuple[Tensor, Tensor]:
     """Fold centring into the [out, in, ...] map after a CenterNorm. Also give what it loses of the bias."""
     gain, bias = (core[f"{norm}.{key}"].view(-1, *[1] * (matrix.ndim - 2)) for key in ("weight", "bias"))
-    blind = _centred(matrix * gain, 1) / gain
-    return blind, _mean((matrix - blind) * bias, 1)[:, 0] * len(bias)
+    blind = centred(matrix * gain, 1) / gain
+    return blind, ordered_mean((matrix - blind) * bias, 1)[:, 0] * len(bias)
 
 
 def _stem(core: State) -> State:
     keys = ("stem.embed.conv.weight", "stem.embed.conv.bias")
-    return _norm(core, "stem.embed.norm") | {key: _spread(_centred(core[key], 0)) for key in keys}
+    return _norm(core, "stem.embed.norm") | {key: _spread(centred(core[key], 0)) for key in keys}
 
 
 def _merge(core: State, name: str) -> State:
     """Its output is centred for the block, which changes only a mean that the next CenterNorm drops."""
     full = _norm(core, f"{name}.norm")
-    blind, lost = _blind_to_the_mean(core, f"{name}.norm", _centred(core[f"{name}.conv.weight"], 0))
+    blind, lost = _blind_to_the_mean(core, f"{name}.norm", centred(core[f"{name}.conv.weight"], 0))
     # A merge has no bias, so one spare channel becomes a constant.
     kernel, constant = _spread(blind, 1), float(lost.abs().max() / blind.abs().max()) or 1.0
     full[f"{name}.norm.weight"][0], full[f"{name}.norm.bias"][0], kernel[:, 0] = 0, constant, lost / constant
@@ -117,27 +107,12 @@ def _block(core: State, name: str) -> State:
     }
 
 
-def _resting_block(name: str, width: int) -> State:
-    """Its kernel is random signs with rows of about unit length, so that its channels can learn apart."""
-    words = np.random.PCG64(list(name.encode())).random_raw(9 * width * width // 64 + 1)
-    bits = np.unpackbits(words.astype("<u8").view(np.uint8), count=9 * width * width)
-    kernel = torch.from_numpy(bits).float().sub_(0.5).mul_(2 / math.sqrt(9 * width))
-    return {
-        f"{name}.norm.weight": torch.ones(width),
-        f"{name}.norm.bias": torch.zeros(width),
-        f"{name}.conv.weight": kernel.view(width, width, 3, 3),
-        f"{name}.conv.bias": torch.zeros(width),
-        f"{name}.conv.scale": torch.full((width,), _RESTING_CONV_SCALE),
-        f"{name}.scale": torch.zeros(width),
-    }
-
-
 def _head(core: State) -> State:
     """Centring leaves rows of unequal length. A spare channel that is always zero makes up the difference."""
     full, rows = _norm(core, "head.norm"), core["head.fc.weight"]
     count = rows.shape[1]
-    blind, lost = _blind_to_the_mean(core, "head.norm", rows / (_mean(rows * rows, 1) * count).sqrt())
-    squares = _mean(blind * blind, 1) * count
+    blind, lost = _blind_to_the_mean(core, "head.norm", rows / (ordered_mean(rows * rows, 1) * count).sqrt())
+    squares = ordered_mean(blind * blind, 1) * count
     longest = math.sqrt(squares.max())
     full = {key: tensor * longest for key, tensor in full.items()}
     rows = _spread(blind / longest, 1)

@@ -34,6 +34,7 @@ from ..layers.base import Size, require_parts, weights
 from .base import CertifiedModel
 from .builder import build, require_counts, require_rates, variant_cfgs
 from .core import expand_core
+from .placement import NO_FLOAT16, State, compact_from, has_placed_gain, is_compact, placed
 
 
 @provable
@@ -216,6 +217,17 @@ class LipShiFT(CertifiedModel):
         )
 
 
+def _expanded(state: State, model: LipShiFT) -> State:
+    """timm's checkpoint filter: shipped files hold only the part that was trained."""
+    state = placed(compact_from(state), model) if is_compact(state) else expand_core(state, model)
+    for name, block in model.named_modules():
+        if isinstance(block, Block) and has_placed_gain(state.get(f"{name}.scale", torch.zeros(1))):
+            if block.scale.dtype == torch.float16:
+                raise InputError(NO_FLOAT16)
+            block.drop_path = nn.Identity()  # dropping it would divide all that follows by its gain
+    return state
+
+
 def _create(
     variant: str, pretrained: bool, embed_dim: int, depths: Sequence[int], /, **kwargs: Any
 ) -> LipShiFT:
@@ -224,7 +236,7 @@ def _create(
         variant,
         pretrained,
         {"embed_dim": embed_dim, "depths": depths},
-        pretrained_filter_fn=expand_core,
+        pretrained_filter_fn=_expanded,
         **kwargs,
     )
 

@@ -124,7 +124,9 @@ def _create(
 
 
 default_cfgs = variant_cfgs(
-    [f"lipshiftv2_{size}" for size in ("pico", "nano", "small", "base")], "stages.0.0.conv", pool_size=(1, 1)
+    [f"lipshiftv2_{size}" for size in ("pico", "nano", "tiny", "small", "base")],
+    "stages.0.0.conv",
+    pool_size=(1, 1),
 )
 
 
@@ -136,6 +138,14 @@ def lipshiftv2_pico(pretrained: bool = False, **kwargs: Any) -> LipShiFTv2:
 @register_model
 def lipshiftv2_nano(pretrained: bool = False, **kwargs: Any) -> LipShiFTv2:
     return _create("lipshiftv2_nano", pretrained, (96, 224, 320, 384), (3, 4, 1, 1), **kwargs)
+
+
+@register_model
+def lipshiftv2_tiny(pretrained: bool = False, **kwargs: Any) -> LipShiFTv2:
+    shape = {"widths": (48, 128, 256, 384, 384), "depths": (2, 4, 4, 1, 1)}
+    return build(
+        LipShiFTv2, "lipshiftv2_tiny", pretrained, shape | {"patch_size": 2, "shift_divisions": 16}, **kwargs
+    )
 
 
 @register_model

@@ -61,9 +61,14 @@ class ModelConfig(Section):
     patch_size: Count | None = None
     activation: Literal["abs", "maxmin"] | None = None
     shift_divisions: Annotated[int, Field(ge=4)] | None = None
+    form: Literal["dense", "compact"] = "dense"
+    compact_widths: list[Count] | None = None
+    compact_depths: list[Count] | None = None
 
     def arguments(self) -> dict[str, Any]:
-        return self.model_dump(exclude={"name"}, exclude_none=True)
+        return self.model_dump(
+            exclude={"name", "form", "compact_widths", "compact_depths"}, exclude_none=True
+        )
 
 
 class DataConfig(Section):
@@ -115,6 +120,7 @@ class EstimateConfig(Section):
 class RuntimeConfig(Section):
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     compile: Literal["auto"] | bool = "auto"
+    kernel: bool = True
     threads: Count | None = None
 
 
@@ -140,6 +146,8 @@ class TrainConfig(Section):
     def _check_together(self) -> Self:
         if self.batch_size % self.accumulation:
             raise ValueError(f"accumulation ({self.accumulation}) must divide batch_size ({self.batch_size})")
+        if self.model.form == "dense" and (self.model.compact_widths or self.model.compact_depths):
+            raise ValueError("model.compact_widths and model.compact_depths need model.form=compact")
         if self.data.generated_count and not self.data.generated:
             raise ValueError(
                 "this recipe mixes in generated images: name them with --generated PATH, "

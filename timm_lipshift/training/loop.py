@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 from ..data import Batches, GeneratedSet, Splits
 from ..errors import DivergenceError
 from ..models import CertifiedModel
-from . import checkpoint, health, runtime
+from . import checkpoint, health, kernel, runtime
 from .checkpoint import Progress
 from .config import TrainConfig
 from .objective import Objective
@@ -67,7 +67,8 @@ class Trainer:
         self.objective = Objective(model.to(accelerator.device), config)
         self._whole_batch = WholeBatch(model, team)
         direction_dtype = torch.bfloat16 if progress.choices["precision"] == "bf16" else torch.float32
-        optimizer = build_optimizer(model, config.optimizer, direction_dtype)
+        scales = progress.origin.get("scales") if progress.origin else None
+        optimizer = build_optimizer(model, config.optimizer, direction_dtype, scales)
         decay = config.optimizer.average_decay
         self.average = (
             AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(decay), use_buffers=True)
@@ -85,6 +86,11 @@ class Trainer:
             compiled = compiled if all(team.gather(compiled is not None)) else None
             self.objective.features = compiled or self.objective.features
             progress.choices["compile"] = compiled is not None
+        if progress.choices.get("kernel") and progress.step < self.total_steps:
+            fused = kernel.fused_features(model)
+            fused = fused if all(team.gather(fused is not None)) else None
+            self.objective.features = fused or self.objective.features
+            progress.choices["kernel"] = fused is not None
         self.prepared, self.optimizer = accelerator.prepare(self.objective, optimizer)
         if team.size > 2:
             # DDP regroups the gradients after its first pass, which changes the order of sums of three

@@ -1,7 +1,8 @@
 """AdamW, and steps that keep chosen matrices orthogonal."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -92,8 +93,13 @@ def orthogonal_weights(model: nn.Module, config: OptimizerConfig) -> list[nn.Par
     return [module.weight for module in model.modules() if isinstance(module, PatchConv)]
 
 
-def build_optimizer(model: nn.Module, config: OptimizerConfig, dtype: torch.dtype) -> OrthogonalAdamW:
-    """Group the weights. Each group's `peak_lr` is what the schedule scales."""
+def build_optimizer(
+    model: nn.Module, config: OptimizerConfig, dtype: torch.dtype, scales: Mapping[str, float] | None = None
+) -> OrthogonalAdamW:
+    """Group the weights. Each group's `peak_lr` is what the schedule scales.
+
+    A weight named in `scales` moves as if it were stored divided by that figure.
+    """
     orthogonal = set(orthogonal_weights(model, config))
     groups: list[dict[str, Any]] = [
         {"params": [], "peak_lr": config.lr},
@@ -101,11 +107,18 @@ def build_optimizer(model: nn.Module, config: OptimizerConfig, dtype: torch.dtyp
         {"params": [], "peak_lr": config.orthogonal_lr, "orthogonal": True},
         {"params": [], "peak_lr": config.head_lr},
     ]
-    for module in model.modules():
+    for path, module in model.named_modules():
         for name, weight in module.named_parameters(recurse=False):
             is_gain = name == "scale" or (isinstance(module, CenterNorm) and name == "weight")
             is_head = config.head_lr is not None and isinstance(module, NormalizedLinear)
-            groups[3 if is_head else 2 if weight in orthogonal else int(is_gain)]["params"].append(weight)
+            group = groups[3 if is_head else 2 if weight in orthogonal else int(is_gain)]
+            if (scale := (scales or {}).get(f"{path}.{name}", 1)) != 1:
+                weight.register_hook(partial(torch.mul, other=scale))  # for clipping, and Adam's epsilon
+                decay = config.weight_decay / scale
+                groups.append(
+                    group := {"params": [], "peak_lr": group["peak_lr"] * scale, "weight_decay": decay}
+                )
+            group["params"].append(weight)
     return OrthogonalAdamW(
         [group for group in groups if group["params"]],
         direction_dtype=dtype,

@@ -1,7 +1,7 @@
 """Choose the settings that the user left open, from the images, the starting weights and the hardware."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -50,7 +50,10 @@ def choose(config: TrainConfig, keep: Collection[str], source: Source | None, pr
         # The shipped recipes were tuned for just this. The size is recorded in case the files had several.
         return Recipe(settle({"data.img_size": [32, 32]}), splits)
 
-    settle(_fine_tuning(config, source) if source else _model(config, train, keep, device))
+    given = {key: value for key, value in flatten(config.model_dump()).items() if key in keep}
+    if source and source.compact and not asks_for_dense(given):
+        fitted = settle({"model.form": "compact"})
+    settle(_fine_tuning(fitted, source) if source else _model(config, train, keep, device))
     batch_size = _batch_size(len(train), device, processes * config.accumulation)
     fitted = settle({"data.img_size": list(train.images.shape[2:]), "batch_size": batch_size})
     epochs = config.epochs if "epochs" in keep else _epochs(fitted, train, source, device)
@@ -71,6 +74,16 @@ def choose(config: TrainConfig, keep: Collection[str], source: Source | None, pr
     return Recipe(fitted, splits, tuple(notes))
 
 
+def asks_for_dense(given: Mapping[str, Any]) -> bool:
+    """Say whether the settings that the user gave belong to the dense form of the paper's family."""
+    if "model.form" in given:
+        return given["model.form"] == "dense"
+    keys = {key for key in given if key.startswith("model.") and key != "model.name"}
+    if any(key.startswith("model.compact_") for key in keys):
+        return False
+    return bool(keys) or given.get("optimizer.name") == "adamw"
+
+
 def _model(config: TrainConfig, train: ImageSet, keep: Collection[str], device: str) -> dict[str, Any]:
     values: dict[str, Any] = {}
     if "model.name" not in keep:
@@ -88,10 +101,10 @@ def _model(config: TrainConfig, train: ImageSet, keep: Collection[str], device: 
 def _fine_tuning(config: TrainConfig, source: Source) -> dict[str, Any]:
     """Departures from the default recipe: smaller steps, of a kind that these weights can take."""
     values: dict[str, Any] = {"optimizer.orthogonal_lr": 0.005, "optimizer.lr": 1e-3}
-    if config.optimizer.name == "adamw" or not source.is_orthogonal():
+    if config.optimizer.name == "adamw" or not source.is_orthogonal(config.model):
         values = {"optimizer.name": "adamw", "optimizer.lr": 3e-5, "estimate.vectors": 4}
     values["optimizer.head_lr"] = 1e-3
-    if isinstance(source.model, LipShiFT):
+    if isinstance(source.in_form(config.model), LipShiFT):
         values |= {"model.drop_rate": 0, "model.drop_path_rate": 0, "estimate.vectors": 4}
         # Every step that a resting block's scale takes, either way, raises the bound.
         values["optimizer.gain_lr"] = 3e-5
@@ -113,7 +126,8 @@ def _epochs(config: TrainConfig, train: ImageSet, source: Source | None, device:
 
 def _sketch(config: TrainConfig, train: ImageSet, source: Source | None) -> Any:
     """The model's shape, without weights."""
-    return start.create(config.model, train, start.origin_of(source, train) if source else None, "meta")
+    origin = start.origin_of(source, train, config.model) if source else None
+    return start.create(config.model, train, origin, "meta")
 
 
 def _mirroring_changes_classes(train: ImageSet) -> bool:

@@ -11,7 +11,7 @@ from ..audit import evaluate
 from ..data.label_choice import anchored
 from ..hub import export_model, load_model
 from ..models import weights_digest
-from . import folder
+from . import folder, start
 from .images import majority_baseline
 from .loop import Trainer
 
@@ -22,7 +22,9 @@ def export_and_measure(trainer: Trainer) -> dict[str, Any]:
     """The final figures are of the files that users will load, not of the model in memory."""
     config, splits, progress, output = trainer.config, trainer.splits, trainer.progress, trainer.output
     with folder.replacing(output, output / "model") as draft:
-        export_model(trainer.model, draft, splits.train.classes)
+        model = start.exportable(trainer.model, config.model, splits.train, progress.origin)
+        export_model(model, draft, splits.train.classes)
+        del model  # a placed model is large
     majority_class, baseline = majority_baseline(splits.train, splits.test)
     exported = load_model(output / "model")
     results = {

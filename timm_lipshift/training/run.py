@@ -90,7 +90,7 @@ def prepare(
             check_same_images(digest, outline, earlier, output, splits.other_readings)
 
         torch.manual_seed(config.seed)
-        origin = start.origin_of(source, splits.train) if source else origin
+        origin = start.origin_of(source, splits.train, config.model) if source else origin
         model = start.create(config.model, splits.train, origin)
         if source and origin:
             start.take_weights(model, source, origin, splits.train, config)
@@ -127,9 +127,12 @@ def _summary(trainer: Trainer) -> list[str]:
     choices, origin, data = progress.choices, progress.origin, config.data
     parameters = sum(weight.numel() for weight in trainer.model.parameters())
     head = {"kept": ", its own head", "new": ", a new head"}[origin["head"]] if origin else ""
+    manner = "compiled" if choices["compile"] else "C kernel" if choices.get("kernel") else "eager"
+    form = " in its compact form" * (config.model.form == "compact")
     return [
-        f"{'Fine-tuning' if origin else 'Training'} {config.model.name} ({parameters:,} parameters{head}) "
-        f"on {len(train):,} images of {'x'.join(map(str, train.images.shape[1:]))} "
+        f"{'Fine-tuning' if origin else 'Training'} {config.model.name}{form} "
+        f"({parameters:,} parameters{head}) on {len(train):,} images "
+        f"of {'x'.join(map(str, train.images.shape[1:]))} "
         f"in {len(train.classes)} classes, for {trainer.total_steps:,} steps, into {trainer.output}",
         trainer.splits.labels_from,
         "Flips are on: set data.flip=false if a mirror image can have another class."
@@ -138,5 +141,5 @@ def _summary(trainer: Trainer) -> list[str]:
         *[f"Crops move images by up to {data.crop_padding} pixel(s): data.crop_padding=0 turns them off."]
         * bool(data.crop_padding),
         f"{trainer.accelerator.num_processes} x {choices['device']}, {choices['threads']} thread(s), "
-        f"{choices['precision']}, {'compiled' if choices['compile'] else 'eager'}",
+        f"{choices['precision']}, {manner}",
     ]

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Literal, TypedDict
+from typing import Literal, NotRequired, TypedDict
 
 import psutil
 import torch
@@ -36,15 +36,20 @@ class Choices(TypedDict):
     precision: Precision
     compile: bool
     threads: int
+    kernel: NotRequired[bool]
 
 
 def device_type() -> str:
     return "cuda" if torch.cuda.is_available() and not _launcher_says_cpu() else "cpu"
 
 
+def precision_of(config: TrainConfig) -> Precision:
+    return best_precision(device_type()) if config.runtime.precision == "auto" else config.runtime.precision
+
+
 def choose(config: TrainConfig, model: CertifiedModel, images_to_see: int) -> Choices:
     device, wish = device_type(), config.runtime
-    precision = best_precision(device) if wish.precision == "auto" else wish.precision
+    precision = precision_of(config)
     compile_ = wish.compile
     if compile_ == "auto":
         # On a CPU the hand-written paths, which compilation bypasses, are as fast, unless matrix units
@@ -56,6 +61,7 @@ def choose(config: TrainConfig, model: CertifiedModel, images_to_see: int) -> Ch
         precision=precision,
         compile=compile_,
         threads=wish.threads or _threads(),
+        kernel=wish.kernel and device == "cpu" and precision == "bf16" and not compile_,
     )
 
 

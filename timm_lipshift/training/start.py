@@ -2,10 +2,12 @@
 
 import inspect
 import json
+import math
 from dataclasses import dataclass
 from difflib import get_close_matches
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, TypedDict, cast
+from typing import Any, Literal, NotRequired, TypedDict, cast
 
 import timm
 import torch
@@ -14,13 +16,18 @@ import torch.nn.functional as F
 from ..data import ImageSet
 from ..errors import InputError
 from ..layers import PatchConv
-from ..models import CertifiedModel, class_names, open_model, weights_digest
+from ..models import CertifiedModel, LipShiFT, class_names, open_model, weights_digest
+from ..models.compact import CompactLipShiFT
+from ..models.placement import NO_FLOAT16, compact_inside, placed, wake_spare_channels
+from . import compact_form, runtime
 from .config import ModelConfig, TrainConfig
+from .scales import weight_scales
 
 # float16 rounding moves a singular value by about 1e-3. Orthogonal steps repair this much in a few steps.
 _ORTHOGONAL_WITHIN = 0.02
 _SET_BY_THE_RUN = ("in_chans", "num_classes", "img_size", "global_pool", "drop_rate", "drop_path_rate")
 _IMAGES_FOR_HEAD, _LEAST_PER_CLASS, _HEAD_BATCH = 256, 8, 64
+_PIXELS_FOR_MEANS = 1024 * 32 * 32
 
 
 class Origin(TypedDict):
@@ -32,6 +39,10 @@ class Origin(TypedDict):
     arguments: dict[str, Any]
     input_size: list[int]
     head: Literal["kept", "new"]
+    compact: NotRequired[dict[str, list[int]]]
+    """The widths and depths of the compact network that was placed in the starting model."""
+    scales: NotRequired[dict[str, float]]
+    """The starting model's `weight_scales`, for a run in the dense form."""
 
 
 @dataclass(frozen=True)
@@ -45,8 +56,20 @@ class Source:
     def input_size(self) -> tuple[int, int, int]:
         return self.model.in_chans, *self.model.img_size
 
-    def is_orthogonal(self) -> bool:
-        matrices = (layer.weight.flatten(1) for layer in self.model.modules() if isinstance(layer, PatchConv))
+    @cached_property
+    def compact(self) -> CompactLipShiFT | None:
+        return compact_inside(self.model) if isinstance(self.model, LipShiFT) else None
+
+    def in_form(self, config: ModelConfig) -> CertifiedModel:
+        if config.form == "dense":
+            return self.model
+        if self.compact is None:
+            raise InputError(f"The weights of {self.name} have no compact form; set model.form=dense")
+        return self.compact
+
+    def is_orthogonal(self, config: ModelConfig) -> bool:
+        layers = self.in_form(config).modules()
+        matrices = (layer.weight.flatten(1) for layer in layers if isinstance(layer, PatchConv))
         return all(
             (torch.linalg.svdvals(matrix.detach().float()) - 1).abs().max() <= _ORTHOGONAL_WITHIN
             for matrix in matrices
@@ -86,8 +109,8 @@ def open_source(config: ModelConfig) -> Source | None:
     return source
 
 
-def origin_of(source: Source, images: ImageSet) -> Origin:
-    return Origin(
+def origin_of(source: Source, images: ImageSet, config: ModelConfig) -> Origin:
+    origin = Origin(
         source=source.name,
         weights_sha256=weights_digest(source.model),
         architecture=cast(dict[str, Any], source.model.pretrained_cfg)["architecture"],
@@ -95,15 +118,43 @@ def origin_of(source: Source, images: ImageSet) -> Origin:
         input_size=list(images.images.shape[1:]),
         head="kept" if sorted(class_names(source.model)) == sorted(images.classes) else "new",
     )
+    if isinstance(trained := source.in_form(config), CompactLipShiFT):
+        origin["compact"] = {"widths": list(trained.widths), "depths": list(trained.depths)}
+    elif scales := weight_scales(trained):
+        origin["scales"] = scales
+    return origin
 
 
 def create(
     config: ModelConfig, images: ImageSet, origin: Origin | None, device: str | None = None
 ) -> CertifiedModel:
-    """Build the model for these images, with random weights."""
+    """Build the model that is trained on these images, with random weights."""
+    if config.form == "dense":
+        return _architecture(config, images, origin, device)
+    with torch.device(device or "cpu"):
+        dense = _architecture(config, images, origin, "meta")
+        return compact_form.compact_for(dense, config, origin.get("compact", {}) if origin else {})
+
+
+def exportable(
+    model: CertifiedModel, config: ModelConfig, images: ImageSet, origin: Origin | None
+) -> CertifiedModel:
+    """Give the architecture that the config names: a compact form is placed in it."""
+    if not isinstance(model, CompactLipShiFT):
+        return model
+    dense = _architecture(config, images, origin, "meta")
+    dense.load_state_dict(placed(model, dense), assign=True)
+    return dense
+
+
+def _architecture(
+    config: ModelConfig, images: ImageSet, origin: Origin | None, device: str | None
+) -> CertifiedModel:
     channels, *sides = images.images.shape[1:]
     name, trained = (origin["architecture"], origin["arguments"]) if origin else (config.name, {})
     arguments = trained | config.arguments()
+    if origin and "scales" in origin:  # as on loading: placed blocks cannot be dropped
+        arguments["drop_path_rate"] = 0
     model = timm.create_model(
         name, **arguments, in_chans=channels, img_size=sides, num_classes=len(images.classes), device=device
     )
@@ -113,16 +164,25 @@ def create(
 def take_weights(
     model: CertifiedModel, source: Source, origin: Origin, images: ImageSet, config: TrainConfig
 ) -> None:
-    if config.optimizer.name == "orthogonal" and not source.is_orthogonal():
+    if config.optimizer.name == "orthogonal" and not source.is_orthogonal(config.model):
         raise InputError(
             f"The weights of {source.name} are not orthogonal, and orthogonal steps would destroy them. "
             "Leave out --config, or set optimizer.name=adamw"
         )
-    weights, names = source.model.state_dict(), class_names(source.model)
+    if "scales" in origin and runtime.precision_of(config) == "fp16":
+        raise InputError(NO_FLOAT16)
+    weights, names = source.in_form(config.model).state_dict(), class_names(source.model)
     for key, fresh in model.get_classifier().state_dict(prefix="head.fc.").items():
         kept = origin["head"] == "kept"
         weights[key] = weights[key][[names.index(name) for name in images.classes]] if kept else fresh
     model.load_state_dict(weights)
+    if isinstance(model, CompactLipShiFT):
+        sample = images.images[
+            torch.randperm(len(images))[: _PIXELS_FOR_MEANS // math.prod(model.img_size) + 1]
+        ]
+        compact_form.separate_means_from_biases(model, sample / 255)
+    elif source.compact:
+        wake_spare_channels(model)
     if origin["head"] == "new":
         _aim_head_at_class_means(model, images)
 

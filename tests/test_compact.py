@@ -1,0 +1,215 @@
+"""The compact form of the paper's family: placing it, reading it back, and runs that use it."""
+
+import signal
+from functools import partial
+
+import numpy as np
+import pytest
+import timm
+import torch
+from tiny_runs import CALM, assert_same_bits, before_step, in_processes, results, weights
+
+from timm_lipshift import InputError
+from timm_lipshift.cli.main import main, parse
+from timm_lipshift.cli.train import _plan
+from timm_lipshift.layers import BatchCenter, PatchConv
+from timm_lipshift.layers.conv import orthogonal_
+from timm_lipshift.models import LipShiFT, open_model
+from timm_lipshift.models.compact import CompactLipShiFT
+from timm_lipshift.models.placement import (
+    compact_from,
+    compact_inside,
+    placed,
+    room_in,
+    wake_spare_channels,
+)
+from timm_lipshift.training import load_config
+from timm_lipshift.training.loop import Trainer
+
+SMALL = "model.form=compact model.embed_dim=48 model.depths=[3,2] model.compact_depths=[2,2]"
+
+
+def trained_looking(widths, depths, **arguments):
+    compact = CompactLipShiFT(widths, depths, num_classes=4, **arguments)
+    for layer in compact.modules():
+        if isinstance(layer, PatchConv):
+            orthogonal_(layer.weight)
+        elif isinstance(layer, BatchCenter):
+            layer.bias.data.normal_(0, 0.1), layer.running_mean.normal_(0, 0.1)
+    compact.head.fc.weight.data.normal_(0.3), compact.head.fc.bias.data.normal_(0, 0.01)
+    return compact.eval()
+
+
+def place(compact, **shape):
+    arguments = {"in_chans": compact.in_chans, "img_size": compact.img_size, "num_classes": 4}
+    model = timm.create_model("lipshift_t", **shape, **arguments)
+    model.load_state_dict(placed(compact, model))
+    return model.eval()
+
+
+@pytest.fixture(
+    params=[
+        ((16, 32), (2, 6), {"img_size": 8}, {"embed_dim": 24, "depths": (3, 7)}),
+        ((2, 34, 18), (1, 2, 2), {"img_size": (9, 6), "in_chans": 1}, {"embed_dim": 32, "depths": (1, 2, 3)}),
+        (
+            (10, 14),
+            (2, 1),
+            {"img_size": 4, "in_chans": 5},
+            {"embed_dim": 12, "depths": (2, 2), "shift_divisions": 99},
+        ),
+    ]
+)
+def pair(request):
+    widths, depths, images, shape = request.param
+    compact = trained_looking(widths, depths, **images)
+    return compact, place(compact, **shape), torch.rand(6, compact.in_chans, *compact.img_size)
+
+
+def test_a_placed_network_has_the_same_logits_and_radii(pair):
+    compact, model, x = pair
+    torch.testing.assert_close(model(x), compact(x), atol=2e-3, rtol=0)
+    assert model.lipschitz_constant() < 1.01 * compact.lipschitz_constant()
+    assert (model.certify(x).radius > 0.99 * compact.certify(x).radius - 0.01).all()
+    assert sum(bool(block.scale.any()) for stage in model.stages for block in list(stage)[1:]) == sum(
+        compact.depths
+    )
+
+
+def test_it_is_read_back_orthogonal_and_with_the_same_logits(pair):
+    compact, model, x = pair
+    for found in (compact_inside(model), compact_from(compact.state_dict())):
+        assert (found.widths, found.depths) == (compact.widths, compact.depths)
+        torch.testing.assert_close(found.eval()(x), compact(x), atol=1e-5, rtol=0)
+        for layer in (layer for layer in found.modules() if isinstance(layer, PatchConv)):
+            assert (torch.linalg.svdvals(layer.weight.flatten(1)) - 1).abs().max() < 1e-5
+
+
+@pytest.mark.parametrize("key", ["stages.0.3.conv.weight", "stages.1.1.scale", "stages.1.0.norm.weight"])
+def test_weights_that_went_on_learning_have_no_compact_form(key):
+    model = place(trained_looking((16, 32), (2, 2), img_size=8), embed_dim=24, depths=(3, 3))
+    weight = model.get_parameter(key).data
+    weight += 0.1 * (weight.abs().max() or 1)
+    assert compact_inside(model) is None
+
+
+def test_waking_spare_channels_changes_nothing_but_their_gradients(pair):
+    _, model, x = pair
+    logits, bound = model(x), model.lipschitz_constant()
+    wake_spare_channels(model)
+    torch.testing.assert_close(model(x), logits, atol=1e-5, rtol=0)
+    assert model.lipschitz_constant() == pytest.approx(bound, rel=0.01)
+    assert all(stage[-1].scale.all() and stage[-1].norm.weight.all() for stage in model.stages)
+
+
+def test_every_variant_has_room_for_the_default_and_a_misfit_is_named():
+    for name in timm.list_models("lipshift_*"):
+        widths, depths = room_in(timm.create_model(name, device="meta"))
+        assert all(map(int.__ge__, [*widths, *depths], [64, 128, 256, 512, 2, 2, 6, 2]))
+    with pytest.raises(InputError, match=r"room for widths \[16, 32\] and depths \[3, 1\]"):
+        place(trained_looking((16, 32), (2, 2)), embed_dim=24, depths=(3, 1))
+
+
+@pytest.mark.parametrize(
+    ("words", "form"),
+    [
+        ("--model lipshift_t", "compact"),
+        ("--model lipshift_b --epochs 3 optimizer.lr=1e-3", "compact"),
+        ("--model lipshift_t model.form=compact model.embed_dim=48", "compact"),
+        ("--model lipshift_t model.form=dense", "dense"),
+        ("--model lipshift_t model.depths=[0,1]", "dense"),
+        ("--model lipshift_t optimizer.name=adamw", "dense"),
+        ("--config lipshift_t", "dense"),
+    ],
+)
+def test_the_compact_form_is_the_default_unless_the_settings_are_the_dense_ones(words, form):
+    config, output, _ = _plan(parse(["train", *words.split()]))
+    assert config.model.form == form and output.name == config.model.name == words.split()[1]
+    assert config.optimizer.name == {"compact": "orthogonal", "dense": "adamw"}[form]
+
+
+def test_a_compact_shape_alone_asks_for_the_compact_form():
+    config = _plan(parse(["train", "--model", "lipshift_t", "model.compact_depths=[1,1,1,1]"]))[0]
+    assert (config.model.form, config.model.compact_depths) == ("compact", [1, 1, 1, 1])
+
+
+def train(output, *more):
+    return [
+        "train",
+        "--model",
+        "lipshift_t",
+        "--data",
+        "digits",
+        "--output",
+        str(output),
+        *SMALL.split(),
+        *more,
+    ]
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    output = tmp_path_factory.mktemp("compact")
+    assert main(train(output, "epochs=10", "batch_size=64", "data.flip=false")) == 0
+    return output
+
+
+def test_a_run_exports_the_real_architecture(run):
+    model = open_model(run)
+    assert type(model) is LipShiFT and model.pretrained_cfg["architecture"] == "lipshift_t"
+    assert [bool(block.scale.any()) for block in list(model.stages[0])[1:]] == [False, True, True]
+    assert results(run)["vra"] > 0.8
+    x, model = torch.rand(16, 1, 8, 8), open_model(run, drop_rate=0, drop_path_rate=0.9)
+    torch.testing.assert_close(model.train()(x), model.eval()(x))
+
+
+def test_it_resumes_to_the_same_bits_with_generated_images(tmp_path, monkeypatch):
+    np.savez(tmp_path / "more.npz", image=np.zeros((50, 8, 8, 1), np.uint8), label=np.arange(50) % 10)
+    more = ["max_steps=4", "--generated", str(tmp_path / "more.npz")]
+    assert main(train(tmp_path / "whole", *more)) == 0
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "step", before_step(1, partial(signal.raise_signal, signal.SIGINT)))
+        assert main(train(tmp_path / "cut", *more)) == 130
+    assert main(["train", "--output", str(tmp_path / "cut"), "--resume"]) == 0
+    assert_same_bits(tmp_path / "cut", tmp_path / "whole")
+
+
+def test_two_processes_train_as_one(tmp_path):
+    more = ["max_steps=3", "runtime.precision=fp32", CALM]
+    assert main(train(tmp_path / "one", *more)) == 0
+    assert in_processes([train(tmp_path / "two", *more)] * 2, tmp_path)[0] == [0, 0]
+    assert weights(tmp_path / "one").keys() == weights(tmp_path / "two").keys()
+    x = torch.rand(8, 1, 8, 8)
+    torch.testing.assert_close(
+        *(open_model(tmp_path / name)(x) for name in ("one", "two")), atol=1e-3, rtol=0
+    )
+
+
+@pytest.mark.parametrize("form", ["compact", "dense"])
+def test_fine_tuning_keeps_the_scales(run, tmp_path, form):
+    more = ["--epochs", "1", "data.flip=false", *["model.form=dense"] * (form == "dense")]
+    assert main(["train", "--model", str(run), "--data", "digits", "--output", str(tmp_path), *more]) == 0
+    assert load_config(tmp_path / "config.yaml").model.form == form
+    assert results(tmp_path)["vra"] > results(run)["vra"] - 0.02
+    assert results(tmp_path)["lipschitz"] == pytest.approx(results(run)["lipschitz"], rel=0.05)
+    before, after = (open_model(output).stages[0][1] for output in (run, tmp_path))
+    learnt = [not torch.equal(*both) for both in zip(before.parameters(), after.parameters(), strict=True)]
+    assert learnt == [form == "dense"] * 6
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [
+        (["model.compact_widths=[64,64]"], "room for widths [32, 64]"),
+        (["model.compact_widths=[15,32]"], "even width"),
+        (["model.depths=[0,2]"], "a block in every stage"),
+        (["model.drop_rate=0.1"], "does not apply to the compact form"),
+        (["model.form=dense"], "need model.form=compact"),
+        (
+            ["--model", "lipshiftv2_pico", "model.embed_dim=null", "model.depths=null"],
+            "Only the paper's family",
+        ),
+    ],
+)
+def test_refusals(tmp_path, capsys, more, message):
+    assert main(train(tmp_path / "out", *more)) == 2
+    assert message in capsys.readouterr().err and not (tmp_path / "out").exists()
