@@ -1,11 +1,15 @@
+import io
 import struct
+import sys
 import zlib
 
 import numpy as np
+import pillow_heif
 import pytest
-from PIL import Image
+import tifffile
+from PIL import Image, PngImagePlugin
 
-from timm_lipshift.data import MAX_PIXELS, load_splits, open_samples
+from timm_lipshift.data import MAX_PIXELS, MAX_SIDE, load_splits, open_samples
 from timm_lipshift.errors import InputError
 
 DEEP = np.random.default_rng(0).integers(0, 65536, (4, 6, 4), dtype=np.uint16)
@@ -20,7 +24,10 @@ def png(values, size=None, extra=()):
     rows = np.diff(stored, axis=1, prepend=np.uint8(0)).reshape(height, -1)
     header = struct.pack(">IIBBxxx", *(size or (width, height)), 16, {1: 0, 2: 4, 3: 2, 4: 6}[channels])
     pixels = zlib.compress(np.pad(rows, ((0, 0), (1, 0)), constant_values=1).tobytes())
-    chunks = [b"IHDR" + header, *extra, b"IDAT" + pixels, b"IEND"]
+    return chunked(b"IHDR" + header, *extra, b"IDAT" + pixels, b"IEND")
+
+
+def chunked(*chunks):
     return b"\x89PNG\r\n\x1a\n" + b"".join(
         struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) for chunk in chunks
     )
@@ -45,13 +52,18 @@ def tiff(values, order="<", deflate=False, planar=False, tags=(), content=None):
     return start + body + struct.pack(f"{order}H", len(fields)) + entries + bytes(4)
 
 
+def written(values, **options):
+    tifffile.imwrite(file := io.BytesIO(), values, **options)
+    return file.getvalue()
+
+
 def read(path):
     (sample,) = open_samples(path)
     return sample.pixels.permute(1, 2, 0).numpy()
 
 
 def over_white(colour, alpha):
-    return colour * alpha + 1 - alpha
+    return colour * alpha + (1 - alpha)
 
 
 def keyed(values):
@@ -82,12 +94,21 @@ DEEP_FILES = {
     "deflate.tif": (tiff(COLOUR, deflate=True), UNIT[..., :3]),
     "motorola-deflate.tif": (tiff(COLOUR, ">", deflate=True), UNIT[..., :3]),
     "planar.tif": (tiff(COLOUR, planar=True), UNIT[..., :3]),
+    "planar-deflate.tif": (tiff(COLOUR, deflate=True, planar=True), UNIT[..., :3]),
+    "grey-alpha.tif": (
+        tiff(DEEP[..., :2], tags={262: [1], 338: [2]}),
+        over_white(UNIT[..., :1], UNIT[..., 1:2]),
+    ),
+    "lzw.tif": (written(COLOUR, compression="lzw", predictor=True), UNIT[..., :3]),
+    "tiled.tif": (written(COLOUR, tile=(16, 16)), UNIT[..., :3]),
+    "double.tif": (written(UNIT[..., :3], photometric="rgb"), UNIT[..., :3]),
+    "wide.tif": (written(GREY[..., 0].astype(np.int32)), UNIT[..., :1]),
     "turned.tif": (tiff(np.rot90(COLOUR), tags={274: [6]}), UNIT[..., :3]),
     "padded.tif": (tiff(DEEP, tags={338: [0]}), UNIT[..., :3]),
     "rgba.tif": (tiff(DEEP, tags={338: [2]}), over_white(UNIT[..., :3], UNIT[..., 3:])),
     "premultiplied.tif": (
         tiff(PREMULTIPLIED, tags={338: [1]}),
-        PREMULTIPLIED[..., :3] / 65535 + 1 - PREMULTIPLIED[..., 3:] / 65535,
+        PREMULTIPLIED[..., :3] / 65535 + (1 - PREMULTIPLIED[..., 3:] / 65535),
     ),
     "cmyk.tif": (tiff(DEEP, tags={262: [5]}), (1 - UNIT[..., :3]) * (1 - UNIT[..., 3:])),
     "rgb.ppm": (b"P6 6 4 65535\n" + COLOUR.astype(">u2").tobytes(), UNIT[..., :3]),
@@ -102,13 +123,8 @@ def test_deep_files_keep_every_bit(tmp_path, name):
     content, expected = DEEP_FILES[name]
     (tmp_path / name).write_bytes(content)
     pixels = read(tmp_path / name)
-    np.testing.assert_allclose(pixels, np.array(expected), rtol=0, atol=1e-15, strict=True)
-
-
-def test_compressed_planes_are_refused_and_not_cut_short(tmp_path):
-    (tmp_path / "planes.tif").write_bytes(tiff(COLOUR, deflate=True, planar=True))
-    with pytest.raises(InputError, match="planes.tif holds 16-bit colour in separate planes"):
-        read(tmp_path / "planes.tif")
+    # To the last bit, since certificates hash them.
+    np.testing.assert_array_equal(pixels, np.array(expected), strict=True)
 
 
 def test_every_kind_of_file_trains_as_its_clean_copy(tmp_path):
@@ -179,3 +195,114 @@ def test_a_huge_image_is_refused_from_its_header(tmp_path, side):
     (tmp_path / "huge.png").write_bytes(png(GREY, size=(side, side)))
     with pytest.raises(InputError, match=f"huge.png.*limit of {MAX_PIXELS:,} pixels"):
         read(tmp_path / "huge.png")
+
+
+@pytest.mark.parametrize("size", [(8_000_000, 1), (1, MAX_SIDE + 1)])
+def test_a_long_thin_image_is_refused_from_its_header(tmp_path, size):
+    (tmp_path / "thin.png").write_bytes(png(GREY, size=size))
+    with pytest.raises(InputError, match=f"thin.png is {size[1]}x{size[0]}.*{MAX_SIDE:,} per side"):
+        read(tmp_path / "thin.png")
+
+
+@pytest.mark.parametrize(("depth", "row", "level"), [(2, b"\x1b", 1), (4, b"\x05\xaf", 5)])
+def test_the_transparent_level_of_shallow_grey_is_white(tmp_path, depth, row, level):
+    header = b"IHDR" + struct.pack(">IIBxxxx", 4, 1, depth)
+    content = chunked(header, b"tRNS\0" + bytes([level]), b"IDAT" + zlib.compress(b"\0" + row), b"IEND")
+    (tmp_path / "a.png").write_bytes(content)
+    expected = np.uint8([[[0], [255], [170], [255]]])
+    np.testing.assert_array_equal(read(tmp_path / "a.png"), expected, strict=True)
+
+
+def exif_with(tag):
+    turn, inches = struct.pack("<HHII", 0x0112, 3, 1, 6), struct.pack("<HHII", 0x0128, 3, 1, 2)
+    return b"Exif\0\0II*\0" + struct.pack("<IH", 8, 3) + turn + tag + inches + bytes(4)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("suffix", ["jpg", "png", "webp"])
+@pytest.mark.parametrize(
+    ("exif", "turns"),
+    [
+        (exif_with(struct.pack("<HHI4s", 0x011A, 2, 3, b"72")), -1),
+        (exif_with(struct.pack("<HHI4s", 0x011A, 1, 1, b"H")), -1),
+        (exif_with(struct.pack("<HHII", 0x8769, 4, 1, 99999)), -1),
+        (b"Exif\0\0not a block of tags", 0),
+    ],
+    ids=["text", "byte", "dangling", "junk"],
+)
+def test_broken_exif_changes_no_pixel(tmp_path, suffix, exif, turns):
+    Image.fromarray(RGB).save(clean := tmp_path / f"clean.{suffix}")
+    Image.fromarray(RGB).save(broken := tmp_path / f"broken.{suffix}", exif=exif)
+    assert np.array_equal(read(broken), np.rot90(read(clean), turns))
+
+
+@pytest.mark.parametrize("values", [RGB, COLOUR], ids=["8", "16"])
+@pytest.mark.parametrize(
+    "tag",
+    [
+        (700, "s", 0, '<x tiff:Orientation="1"/>'),
+        (700, "B", 3_000_000, b" " * 3_000_000),
+        (34665, "I", 1, 10**9),
+        (34853, "s", 0, "north"),
+    ],
+    ids=["xmp-as-text", "long-xmp", "dangling", "gps-as-text"],
+)
+def test_broken_tiff_tags_change_no_pixel(tmp_path, values, tag):
+    # tifffile writes no pointers to other blocks of tags, so each goes in under a private number.
+    content = written(values, extratags=[(65000, *tag[1:])])
+    (tmp_path / "a.tif").write_bytes(content.replace(struct.pack("<H", 65000), struct.pack("<H", tag[0]), 1))
+    assert np.array_equal(read(tmp_path / "a.tif"), values if values is RGB else UNIT[..., :3])
+
+
+def test_long_xmp_is_read_for_its_orientation(tmp_path):
+    xmp, text = " " * 3_000_000 + '<x tiff:Orientation="6"/>', PngImagePlugin.PngInfo()
+    text.add_itxt("XML:com.adobe.xmp", xmp, zip=True)
+    Image.fromarray(np.rot90(RGB)).save(tmp_path / "a.png", pnginfo=text)
+    assert np.array_equal(read(tmp_path / "a.png"), RGB)
+    tifffile.imwrite(tmp_path / "a.tif", np.rot90(COLOUR), extratags=[(700, "B", len(xmp), xmp.encode())])
+    assert np.array_equal(read(tmp_path / "a.tif"), UNIT[..., :3])
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (written(np.int8([[-1, 1]])), "int8 values from -1 to 1.*data.value_range"),
+        (written(np.int16([[-1000, 1]])), "int16 values from -1000 to 1.*data.value_range"),
+        (written(np.uint32([[0, 2**31]])), "uint32 values.*data.value_range"),
+        (written(np.float32([[-20.5, 4095]])), "floats from -20.5 to 4095.*data.value_range"),
+        (written(np.float32([[0, np.nan]])), "nan"),
+        (written(np.complex64([[0, 1]])), "complex64"),
+        (written(COLOUR, photometric="minisblack", planarconfig="contig"), "3 bands"),
+        (written(RGB.transpose(2, 0, 1), photometric="minisblack", planarconfig="separate"), "3 bands"),
+        (written(DEEP, photometric="minisblack"), "several frames"),
+        (written(COLOUR)[:-9], "not a readable image"),
+        (tiff(GREY, tags={278: [2]}), "not a readable image"),
+        (tiff(GREY, tags={256: [9000], 257: [9000]}), "beyond the limit"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_tiff_is_refused_where_it_would_be_misread(tmp_path, content, message):
+    (tmp_path / "a.tif").write_bytes(content)
+    with pytest.raises(InputError, match=f"a.tif .*{message}"):
+        read(tmp_path / "a.tif")
+
+
+@pytest.mark.parametrize("suffix", ["avif", "heic"])
+def test_phone_formats_are_read_upright(tmp_path, suffix):
+    halves, exif = np.full((32, 64, 3), (200, 90, 30), np.uint8), Image.Exif()
+    halves[:, 32:], exif[0x0112] = (160, 50, 0), 6
+    image, path = Image.fromarray(np.rot90(halves)), tmp_path / f"a.{suffix}"
+    if suffix == "heic":
+        pillow_heif.from_pillow(image).save(path, quality=100, exif=exif.tobytes())
+    else:
+        image.save(path, quality=100, exif=exif)
+    np.testing.assert_allclose(read(path), halves, atol=10)
+
+
+def test_heic_names_its_extra_even_when_skipped(tmp_path, monkeypatch):
+    pillow_heif.from_pillow(Image.fromarray(RGB)).save(tmp_path / "a.heic")
+    monkeypatch.setitem(sys.modules, "pillow_heif", None)
+    with pytest.raises(InputError, match=r"a.heic is a HEIC image.*timm-lipshift\[heic\]"):
+        read(tmp_path / "a.heic")
+    samples = open_samples(tmp_path, skip_corrupt=True)
+    assert not list(samples) and "timm-lipshift[heic]" in samples.warnings[0]

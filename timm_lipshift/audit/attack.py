@@ -116,6 +116,7 @@ class Attack:
             "images": count,
             "eps": self.eps,
             "lipschitz": self.model.lipschitz_constant(),
+            "value_range": self.model.value_range,
             "labelled": labelled,
             "clean": sum(image.correct for image in images) / count,
             "vra": sum(image.correct and image.radius > self.eps for image in images) / count,

@@ -103,7 +103,7 @@ class Certification:
                 "timm": timm.__version__,
                 "torch": str(torch.__version__),
             },
-            threat_model=records.ThreatModel(input_size=list(self.inputs.size)),
+            threat_model=records.ThreatModel.of(self.inputs.size, self.inputs.samples.value_range),
             model=records.ModelRecord(
                 source=source,
                 architecture=model.pretrained_cfg["architecture"],  # type: ignore[index, arg-type]

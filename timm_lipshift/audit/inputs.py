@@ -44,12 +44,21 @@ class Inputs:
         if limit is not None and limit < 1:
             raise InputError(f"The limit must be at least 1; got {limit}")
         self.samples = open_samples(
-            source, split=split, classes=class_names(model), skip_corrupt=skip_corrupt, labels=labels
+            source,
+            split=split,
+            classes=class_names(model),
+            skip_corrupt=skip_corrupt,
+            value_range=model.value_range,
+            labels=labels,
         )
         self.labels = anchored(labels, source)
         self.source = source if source in NAMES else Path(source).expanduser().absolute()
         self.limit = limit if limit and limit < len(self.samples) else None
         self.size = (model.in_chans, *model.img_size)
+        self._whole = self.samples
+        self._places: set[int] | None = None
+        if self.limit:
+            self.samples = self._whole.subset(self._sample())
 
     def __len__(self) -> int:
         return self.limit or len(self.samples)
@@ -68,14 +77,21 @@ class Inputs:
             found = True
             yield batch, torch.stack([item.pixels for item in batch])
         if not found:
-            raise InputError(f"{self.source} holds no readable image")
+            what = f"The sample of {self.source}" if self.limit else self.source
+            raise InputError(" ".join([f"{what} holds no readable image.", *self.samples.warnings]))
+
+    def sample_after_skipping(self) -> None:
+        """Count places among the readable images, as earlier certificates did. That decodes them all."""
+        self.samples, self._places = self._whole, set(self._sample().tolist())
+
+    def _sample(self) -> np.ndarray:
+        # NumPy keeps raw bits stable across versions but not shuffles, and certificates refer to this sample.
+        return np.random.PCG64(0).random_raw(len(self._whole)).argsort()[: self.limit]
 
     def _chosen(self) -> Iterator[Sample]:
-        if self.limit is None:
+        if self._places is None:
             return iter(self.samples)
-        # NumPy keeps raw bits stable across versions but not shuffles, and certificates refer to this sample.
-        chosen = set(np.random.PCG64(0).random_raw(len(self.samples)).argsort()[: self.limit].tolist())
-        return (sample for index, sample in enumerate(self.samples) if index in chosen)
+        return (sample for index, sample in enumerate(self.samples) if index in self._places)
 
 
 map_between = lru_cache(maxsize=32)(ImageMap)

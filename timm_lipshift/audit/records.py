@@ -1,8 +1,9 @@
 """The parts of a certificate file. `docs/certificates.md` explains each."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BaseModel,
@@ -14,6 +15,7 @@ from pydantic import (
 )
 
 from ..errors import InputError
+from ..models.value_range import ValueRange, range_text, unit_text
 
 FORMAT = 1
 KIND = "timm_lipshift certificate"
@@ -31,6 +33,24 @@ class ThreatModel(Record):
     pixels: str = "[0, 1]"
     arithmetic: str = "real or float64"
     resize: str = "antialiased bilinear, not rounded"
+    value_range: Interval | None = None
+
+    @classmethod
+    def of(cls, input_size: Sequence[int], value_range: ValueRange | None) -> Self:
+        if value_range is None:
+            return cls(input_size=list(input_size))
+        pixels = f"[0, 1], for the values {range_text(value_range)}, clipped"
+        return cls(input_size=list(input_size), pixels=pixels, value_range=list(value_range))
+
+    @property
+    def unit(self) -> str:
+        """A sentence on what radii are measured in, unless that is plain pixels."""
+        return unit_text((self.value_range[0], self.value_range[1])) if self.value_range else ""
+
+    @model_serializer(mode="wrap")
+    def _without_absent_range(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """So that every release reads the certificates of plain images."""
+        return {key: value for key, value in dump(self).items() if value is not None}
 
 
 class ModelRecord(Record):

@@ -53,7 +53,14 @@ def verify(
 
 def _check_results(claimed: CertificateFile, actual: Certification, radii: list[float]) -> None:
     tally, listed = Tally(radii), {image.name for image in claimed.results}
+    skipped = set(claimed.data.skipped)
+    if claimed.data.limit and skipped and listed | skipped != set(actual.inputs.samples.names()):
+        actual.inputs.sample_after_skipping()
     for claim, image in zip_longest(claimed.results, actual):
+        if image and image.name in skipped:
+            raise CheckFailedError(
+                f"The image {image.name!r} was left out as unreadable, but can be read here. Certify again"
+            )
         if image and image.name not in listed:
             raise CheckFailedError(
                 f"The image {image.name!r} is in the data, but left out of the certificate"
@@ -85,6 +92,7 @@ def _check_header(claimed: Header, actual: Header) -> None:
             f"and those of {actual.model.source} have {actual.model.sha256!r}"
         )
     _require_same("The model's", *(part.model.model_dump(exclude={"source"}) for part in (claimed, actual)))
+    _require_same("The value range", claimed.threat_model.value_range, actual.threat_model.value_range)
     _require_same("The threat model's", claimed.threat_model.model_dump(), actual.threat_model.model_dump())
     _check_bound("The Lipschitz bound", claimed.lipschitz, actual.lipschitz)
     _require_same("The bound's number of layers", len(claimed.layers), len(actual.layers))

@@ -69,7 +69,8 @@ def _write_csv(file: TextIO, certification: Certification, images: Iterable[Imag
     classes = [_as_text(name) for name in certification.header.model.classes]
     file.write("\ufeff")  # without it, Excel misreads names in other scripts
     writer = csv.writer(file)
-    writer.writerow(_COLUMNS)
+    unit = certification.header.threat_model.value_range or []
+    writer.writerow((*_COLUMNS, *(("value_at_0", "value_at_1") if unit else ())))
     for image in images:
         truth = (
             ("", "")
@@ -78,7 +79,7 @@ def _write_csv(file: TextIO, certification: Certification, images: Iterable[Imag
         )
         name = "" if image.label is None else classes[image.label]
         prediction = (image.label, name, image.radius, image.original_radius, image.certified)
-        writer.writerow((_as_text(image.name), *prediction, *truth))
+        writer.writerow((_as_text(image.name), *prediction, *truth, *unit))
 
 
 def _as_text(cell: str) -> str:

@@ -12,6 +12,7 @@ from ..audit.figures import radius_text, share_text
 from ..errors import CheckFailedError
 from ..models import open_model
 from ..models.base import DEFAULT_EPS
+from ..models.value_range import unit_text
 from .options import add_model_and_data, print_warnings, radius
 
 
@@ -62,4 +63,6 @@ def _describe(figures: dict[str, Any]) -> str:
             f"the proven radius is {tightness['median']:.0%} of the distance to the nearest adversarial "
             f"example found (median of {tightness['images']:,})"
         )
+    if figures["value_range"]:
+        lines.append(unit_text(figures["value_range"]))
     return "\n  ".join(lines)

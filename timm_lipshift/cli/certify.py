@@ -63,11 +63,14 @@ def run(args: Namespace) -> int:
         print(resize_caveat(weaker), file=sys.stderr)
     if args.json:
         figures = {**footer.summary.model_dump(), "lipschitz": header.lipschitz, "split": footer.data.split}
+        figures["value_range"] = header.threat_model.value_range
         print(json.dumps(figures | ({"results": [vars(image) for image in listed]} if listed else {})))
         return 0
     for image in listed:
         print(printable(_describe(image, header.model.classes, header.threat_model.input_size)))
     print(f"Split '{footer.data.split}':", "\n  ".join(summary_lines(footer.summary, header.lipschitz)))
+    if unit := header.threat_model.unit:
+        print(f"  {unit}")
     if args.output:
         print(f"Wrote {printable(str(args.output))}")
     return 0

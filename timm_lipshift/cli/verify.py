@@ -23,6 +23,8 @@ def run(args: Namespace) -> int:
     if data.skipped:
         scope += f", without {len(data.skipped)} unreadable file(s)"
     print(f"Verified {scope}:", "\n  ".join(summary_lines(certificate.summary, certificate.lipschitz)))
+    if unit := certificate.threat_model.unit:
+        print(f"  {unit}")
     if weaker := count_weaker_in_their_files(certificate):
         print(f"  {resize_caveat(weaker)}")
     model = certificate.model

@@ -1,4 +1,4 @@
-"""From an image file to its upright pixels."""
+"""From an image file to its upright pixels: picks the library that reads it exactly."""
 
 import warnings
 from collections.abc import Callable, Iterator
@@ -6,69 +6,91 @@ from contextlib import contextmanager
 from typing import IO, Any
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import Image, JpegImagePlugin, TiffImagePlugin
 
 from ..errors import InputError
-from .deep_pixels import is_deep, read_deep
-from .pixels import MAX_PIXELS, Size, check_pixel_count
+from .orientation import upright, upright_size
+from .pictures import DeepPpmPicture, LibpngPicture, Picture, PillowPicture
+from .pixels import Size, check_pixel_count, too_large
+from .scaling import Scale, SoundImageError
+from .tiff import TiffPicture
 
 Opener = Callable[[], IO[bytes]]
 
 # Formats are sniffed from the content, so leave out those that Pillow hands to other programs.
-_FORMATS = ("PNG", "JPEG", "BMP", "TIFF", "WEBP", "GIF", "PPM")
-_GREY_MODES = ("1", "L", "LA", "La")
+_FORMATS = ("PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM", "AVIF")
+_HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"hevm", b"hevs", b"mif1", b"msf1")
 
 
-def decode(open_file: Opener, origin: str) -> np.ndarray:
-    """CHW with the file's own channels: uint8, or float64 in [0, 1] if the file has more than 8 bits."""
-    with _open(open_file, origin) as image:
-        # A camera's MPO file is one photo with previews attached.
-        if getattr(image, "is_animated", False) and image.format != "MPO":
+def decode(open_file: Opener, origin: str, scale: Scale | None = None) -> np.ndarray:
+    """CHW with the file's own channels: uint8, or floats in [0, 1] for more than 8 bits or a stated range."""
+    with _open(open_file, origin) as picture:
+        if picture.has_several_frames:
             raise InputError(f"{origin} has several frames. Save each frame as an image of its own.")
-        if is_deep(image):
-            pixels = read_deep(image, lambda: _open(open_file, origin), origin)
-        else:
-            pixels = _read_bytes(image)
-    return np.atleast_3d(pixels).transpose(2, 0, 1)
+        stored, orientation = picture.read(), picture.orientation()
+    return upright((scale or Scale()).image(stored, origin), orientation).transpose(2, 0, 1)
 
 
 def header_size(open_file: Opener, origin: str) -> Size:
     """The upright height and width, without decoding."""
-    with _open(open_file, origin) as image:
-        # A PNG's own getexif decodes it, and a TIFF's size is upright already.
-        orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
-        is_turned = image.format != "TIFF" and orientation in (5, 6, 7, 8)
-        return (image.width, image.height) if is_turned else (image.height, image.width)
-
-
-def _read_bytes(image: Image.Image) -> np.ndarray:
-    ImageOps.exif_transpose(image, in_place=True)
-    mode = "L" if image.mode in _GREY_MODES else "RGB"
-    if image.has_transparency_data:
-        straight = image.convert("LA") if image.mode == "La" else image
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), straight.convert("RGBA"))
-    return np.array(image if image.mode == mode else image.convert(mode))
+    with _open(open_file, origin) as picture:
+        return upright_size(picture.size, picture.orientation())
 
 
 @contextmanager
-def _open(open_file: Opener, origin: str) -> Iterator[Any]:
+def _open(open_file: Opener, origin: str) -> Iterator[Picture]:
     try:
-        with open_file() as file:
-            with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-                image = Image.open(file, formats=_FORMATS)
-            with image:
-                check_pixel_count((image.height, image.width), origin)
-                yield image
-    except (InputError, MemoryError):  # A lack of memory must not get a sound file skipped.
+        with open_file() as file, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module="PIL")  # About metadata, or a size that is checked here.
+            picture = _identify(file, origin)
+            check_pixel_count(picture.size, origin)
+            yield picture
+    except (InputError, MemoryError, ImportError):  # A fault of this machine must not get a file skipped.
         raise
     except Image.DecompressionBombError as error:
-        raise InputError(
-            f"{origin} is beyond the limit of {MAX_PIXELS:,} pixels per image. "
-            "Shrink it, or cut it into tiles."
-        ) from error
-    except Exception as error:  # Pillow's decoders raise many unrelated types.
+        raise too_large(f"{origin} is") from error
+    except Exception as error:  # The decoders raise many unrelated types.
         cause = "unknown format" if isinstance(error, Image.UnidentifiedImageError) else error
         raise InputError(
             f"{origin} is not a readable image ({cause}). Remove it, save it again as PNG or JPEG, or "
             "choose to skip corrupt files."
         ) from error
+
+
+def _identify(file: IO[bytes], origin: str) -> Picture:
+    start = file.read(32)
+    file.seek(0)
+    if start.startswith(b"\xff\xd8\xff"):
+        return PillowPicture(_Jpeg(file))
+    if start[4:8] == b"ftyp" and start[8:12] in _HEIF_BRANDS and b"avif" not in start:
+        return PillowPicture(_open_heif(file, origin))
+    try:
+        image = Image.open(file, formats=_FORMATS)
+    except Image.UnidentifiedImageError:
+        if start[:4] in TiffImagePlugin.PREFIXES:
+            return TiffPicture(file, origin)
+        raise
+    if image.format == "TIFF" and TiffPicture.is_needed(image):
+        return TiffPicture(file, origin)
+    if image.format == "PNG" and LibpngPicture.is_needed(image):
+        return LibpngPicture(image, file)
+    if image.format == "PPM" and DeepPpmPicture.is_needed(image):
+        return DeepPpmPicture(image)
+    return PillowPicture(image)
+
+
+class _Jpeg(JpegImagePlugin.JpegImageFile):
+    """The photo alone, without the previews that a camera's MPO file attaches."""
+
+    def _read_dpi_from_exif(self) -> None:
+        """A resolution of the wrong type would get the whole file refused."""
+
+
+def _open_heif(file: IO[bytes], origin: str) -> Any:
+    try:
+        from pillow_heif import HeifImageFile
+    except ImportError as error:
+        raise SoundImageError(
+            f"{origin} is a HEIC image, which needs pillow-heif: pip install 'timm-lipshift[heic]'."
+        ) from error
+    return HeifImageFile(file)

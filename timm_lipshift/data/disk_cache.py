@@ -12,14 +12,15 @@ from filelock import FileLock
 
 from ..errors import InputError
 from .download import cache_folder
-from .stacking import Stacker
+from .stacking import Stack, Stacker
 
 _MANIFEST = "manifest.json"
 
 
-def cached_stack(stacker: Stacker, source: str | Path) -> tuple[np.ndarray, list[int]]:
-    """What `stacker.fill` returns, as a read-only map. A source keeps one copy for each image shape."""
-    identity = ascii((str(Path(source).expanduser().resolve()), stacker.size, stacker.channels))
+def cached_stack(stacker: Stacker, source: str | Path) -> Stack:
+    """What `stacker.fill` returns, as a read-only map. A source keeps a copy for each shape and range."""
+    settings = (stacker.size, stacker.channels, *(stacker.value_range or ()))
+    identity = ascii((str(Path(source).expanduser().resolve()), *settings))
     slot = cache_folder() / "decoded" / hashlib.sha256(identity.encode()).hexdigest()[:16]
     entry = slot / stacker.fingerprint()
     try:
@@ -40,12 +41,13 @@ def cached_stack(stacker: Stacker, source: str | Path) -> tuple[np.ndarray, list
         ) from error
 
 
-def _open(entry: Path) -> tuple[np.ndarray, list[int]] | None:
+def _open(entry: Path) -> Stack | None:
     try:
         manifest = json.loads((entry / _MANIFEST).read_text())
         shape = tuple(manifest["shape"])
         # A private writable map would count against the memory that the system is willing to promise.
-        return np.memmap(_pixel_file(entry, shape), np.uint8, "r", shape=shape), manifest["skipped"]
+        images = np.memmap(_pixel_file(entry, shape), np.uint8, "r", shape=shape)
+        return Stack(images, manifest["skipped"], manifest["warnings"])
     except (FileNotFoundError, ValueError, KeyError):  # Never built, or damaged since.
         return None
 
@@ -53,7 +55,7 @@ def _open(entry: Path) -> tuple[np.ndarray, list[int]] | None:
 def _build(stacker: Stacker, entry: Path, source: str | Path) -> None:
     entry.mkdir(parents=True, exist_ok=True)
     try:
-        stack, skipped = stacker.fill(lambda shape: _allocate(entry, shape))
+        stack, skipped, warnings = stacker.fill(lambda shape: _allocate(entry, shape))
         assert isinstance(stack, np.memmap)
         stack.flush()
         shape = stack.shape
@@ -63,7 +65,7 @@ def _build(stacker: Stacker, entry: Path, source: str | Path) -> None:
         if stacker.fingerprint() != entry.name:
             raise InputError(f"The files of {source} changed while they were read. Try again.")
         # Written last: a build that is killed leaves no manifest, or one that does not parse.
-        (entry / _MANIFEST).write_text(json.dumps({"shape": shape, "skipped": skipped}))
+        (entry / _MANIFEST).write_text(json.dumps({"shape": shape, "skipped": skipped, "warnings": warnings}))
     except BaseException:
         shutil.rmtree(entry, ignore_errors=True)
         raise

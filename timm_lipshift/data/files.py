@@ -13,9 +13,10 @@ from typing import IO
 RelativePath = tuple[str, ...]
 
 _READABLE = ("png", "jpg", "jpeg", "jpe", "jfif", "bmp", "tif", "tiff", "webp", "gif", "ppm", "pgm", "pbm")
+_FROM_PHONES = ("avif", "heic", "heif")
 # Counted as images, so that they are refused by name and not dropped in silence.
-_UNREADABLE = ("avif", "dcm", "heic", "heif", "jp2", "jxl")
-_IMAGE_SUFFIXES = tuple(f".{suffix}" for suffix in _READABLE + _UNREADABLE)
+_UNREADABLE = ("dcm", "jp2", "jxl")
+_IMAGE_SUFFIXES = tuple(f".{suffix}" for suffix in _READABLE + _FROM_PHONES + _UNREADABLE)
 _JUNK = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
 _ZIP_UTF8_FLAG = 0x800
 # Smaller members are read whole, which checks their CRC. Larger ones may be refused from their header.

@@ -13,23 +13,20 @@ Size = tuple[int, int]
 # The weights of red, green and blue in grey (ITU-R BT.601).
 LUMA = (0.299, 0.587, 0.114)
 MAX_PIXELS = 8192 * 8192
+# JPEG's own limit. Certifying resizes by a dense matrix, whose memory grows with the side.
+MAX_SIDE = 65536
 
 
 def check_pixel_count(size: Sequence[int], origin: str) -> None:
-    if size[0] * size[1] > MAX_PIXELS:
-        raise InputError(
-            f"{origin} is {size[0]}x{size[1]}, beyond the limit of {MAX_PIXELS:,} pixels per image. "
-            "Shrink it, or cut it into tiles."
-        )
+    if size[0] * size[1] > MAX_PIXELS or max(size) > MAX_SIDE:
+        raise too_large(f"{origin} is {size[0]}x{size[1]},")
 
 
-def check_unit_floats(values: np.ndarray, origin: str) -> None:
-    low, high = values.min(), values.max()
-    if not (low >= 0 and high <= 1):  # Also true for NaN.
-        raise InputError(
-            f"{origin} holds floats from {low:g} to {high:g}. Save pixels as uint8, or as floats in [0, 1] "
-            "with no normalisation."
-        )
+def too_large(subject: str) -> InputError:
+    return InputError(
+        f"{subject} beyond the limit of {MAX_PIXELS:,} pixels per image and {MAX_SIDE:,} per side. "
+        "Shrink it, or cut it into tiles."
+    )
 
 
 def to_uint8(images: np.ndarray) -> np.ndarray:

@@ -1,7 +1,8 @@
 """A stream of images exactly as their files hold them, for certification."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
 from itertools import repeat
 from pathlib import Path
 from typing import NamedTuple
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 
 from ..errors import InputError
+from ..models.value_range import ValueRange, as_value_range
 from .listing import (
     SPLIT_NAMES,
     UNSPLIT,
@@ -20,6 +22,7 @@ from .listing import (
     describe_other_readings,
 )
 from .matching import positions_by_name, positions_in_model, relabel, unknown_class
+from .scaling import Scale
 from .sources import list_source
 from .splits import DEFAULT_SEED, HELD_OUT, find_test, find_validation, hold_out
 from .stored_images import StoredImages
@@ -42,12 +45,16 @@ class _Part:
     labels: np.ndarray | None  # Of every row, chosen or not.
     prefix: str
 
+    def name(self, row: int) -> str:
+        return self.prefix + self.images.name(row)
+
 
 class Samples:
     """The images of one split, in a fixed order. Each pass reads them again.
 
     Labels index `classes`. The length counts the files listed, and `skipped` names those that the latest
     pass could not read. `warnings` are sentences for the user, as are `labels_from` and `other_readings`.
+    A whole pass may add to `warnings`.
     """
 
     labels_from = other_readings = ""
@@ -59,8 +66,10 @@ class Samples:
         classes: tuple[str, ...],
         warnings: tuple[str, ...],
         skip_corrupt: bool,
+        value_range: ValueRange | None = None,
     ) -> None:
-        self._parts, self._skip_corrupt = parts, skip_corrupt
+        self._parts, self._skip_corrupt, self._listing_warnings = parts, skip_corrupt, warnings
+        self.value_range = value_range
         self.split, self.classes, self.warnings = split, classes, warnings
         self.labelled = all(part.labels is not None for part in parts)
         self.skipped: list[str] = []
@@ -70,17 +79,35 @@ class Samples:
 
     def __iter__(self) -> Iterator[Sample]:
         self.skipped.clear()
+        scale = Scale(self.value_range)
         for part in self._parts:
-            yield from self._read(part)
+            yield from self._read(part, scale)
+        self.warnings = (*self._listing_warnings, *scale.warnings())
 
-    def _read(self, part: _Part) -> Iterator[Sample]:
+    def names(self) -> Iterator[str]:
+        """Of all that are listed, in order, without reading any."""
+        return (part.name(row) for part in self._parts for row in part.rows.tolist())
+
+    def subset(self, indices: Sequence[int] | np.ndarray) -> "Samples":
+        """Those at these places in the listing, in its order. No other is ever decoded."""
+        is_chosen = np.zeros(len(self), dtype=bool)
+        is_chosen[np.asarray(indices, dtype=np.int64)] = True
+        masks = np.split(is_chosen, np.cumsum([len(part.rows) for part in self._parts])[:-1])
+        chosen = copy(self)
+        chosen._parts = [
+            replace(part, rows=part.rows[mask]) for part, mask in zip(self._parts, masks, strict=True)
+        ]
+        chosen.skipped, chosen.warnings = [], self._listing_warnings
+        return chosen
+
+    def _read(self, part: _Part, scale: Scale) -> Iterator[Sample]:
         def skip(row: int) -> None:
-            self.skipped.append(part.prefix + part.images.name(row))
+            self.skipped.append(part.name(row))
 
-        for rows, block in part.images.read(part.rows, skip if self._skip_corrupt else None):
+        for rows, block in part.images.read(part.rows, skip if self._skip_corrupt else None, scale):
             # A copy, so that a caller who writes to it changes no later pass.
             pixels = np.array(block, np.uint8 if block.dtype == np.uint8 else np.float64, order="C")
-            names = [part.prefix + name for name in map(part.images.name, rows.tolist())]
+            names = map(part.name, rows.tolist())
             labels = repeat(None) if part.labels is None else part.labels[rows].tolist()
             yield from map(Sample, names, torch.from_numpy(pixels).unbind(), labels)
 
@@ -92,17 +119,20 @@ def open_samples(
     classes: Sequence[str] | None = None,
     skip_corrupt: bool = False,
     labels: str | None = None,
+    value_range: Sequence[float] | None = None,
 ) -> Samples:
     """List one split of a data set, a folder or a single image, without reading its pixels.
 
     `split` is by default the source's test split, else its validation split, else all its images. Labels
-    index `classes`, the model's names, and without them the source's own. `labels` is as for `load_splits`.
+    index `classes`, the model's names, and without them the source's own. `labels` is as for `load_splits`,
+    and so is `value_range`: pass the model's.
     """
     if split is not None and split.lower() not in _CHOICES:
         raise InputError(f"{split!r} is not a split. Choose from {', '.join(_CHOICES)}.")
+    stated = as_value_range(value_range)
     found = list_source(source, allow_missing=skip_corrupt, labels=labels)
     try:
-        samples = _open(found, source, split, classes, skip_corrupt)
+        samples = _open(found, source, split, classes, skip_corrupt, stated)
     except InputError as error:
         raise InputError(f"{error} {describe_other_readings(found)}".rstrip()) from None
     chosen = {name: listing for name, listing in found.items() if name == samples.split} or found
@@ -112,7 +142,12 @@ def open_samples(
 
 
 def _open(
-    found: Listings, source: str | Path, split: str | None, classes: Sequence[str] | None, skip_corrupt: bool
+    found: Listings,
+    source: str | Path,
+    split: str | None,
+    classes: Sequence[str] | None,
+    skip_corrupt: bool,
+    stated: ValueRange | None,
 ) -> Samples:
     split, chosen = _choose(found, split and split.lower(), str(source))
     labelled = all(found[name].labels is not None for name in chosen)
@@ -131,7 +166,7 @@ def _open(
         prefix = f"{name}/" if len(chosen) > 1 and not listing.images.has_file_names else ""
         parts.append(_Part(listing.images, rows, relabel(listing, positions) if labelled else None, prefix))
     warnings = dict.fromkeys(warning for listing in found.values() for warning in listing.warnings)
-    return Samples(parts, split, tuple(classes), tuple(warnings), skip_corrupt)
+    return Samples(parts, split, tuple(classes), tuple(warnings), skip_corrupt, stated)
 
 
 def _choose(found: Listings, split: str | None, source: str) -> tuple[str, dict[str, np.ndarray]]:

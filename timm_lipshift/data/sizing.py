@@ -5,7 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..errors import InputError
+from ..models.value_range import ValueRange
 from .pixels import Size
+from .scaling import Scale
 from .stored_images import StoredImages
 
 # A median needs no more, and reading every header would add a third to the time of a set of small images.
@@ -29,11 +31,17 @@ def choose_size(sources: Sequence[StoredImages], max_side: int) -> Size | None:
     return (shorter, longer) if aspect >= 1 else (longer, shorter)
 
 
-def first_size(images: StoredImages, skip_corrupt: bool, source: str) -> tuple[Size, str]:
+def first_size(
+    images: StoredImages, skip_corrupt: bool, source: str, value_range: ValueRange | None = None
+) -> tuple[Size, str]:
     """The size of the first readable image, and where that image is."""
-    for rows, pixels in images.read(np.arange(len(images)), (lambda _: None) if skip_corrupt else None):
+    scale = Scale(value_range)
+    for rows, pixels in images.read(
+        np.arange(len(images)), (lambda _: None) if skip_corrupt else None, scale
+    ):
         return (pixels.shape[2], pixels.shape[3]), images.origin(int(rows[0]))
-    raise InputError(f"None of the training images of {source} is readable, such as {images.origin(0)}.")
+    problem = f"None of the training images of {source} is readable, such as {images.origin(0)}."
+    raise InputError(" ".join([problem, *scale.warnings()]))
 
 
 def size_error(first: str, first_size: Sequence[int], other: str, other_size: Sequence[int]) -> InputError:

@@ -4,13 +4,17 @@ import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from importlib.util import find_spec
+from typing import NamedTuple
 
 import numpy as np
 import PIL
 import torch
 from tqdm import tqdm
 
+from ..models.value_range import ValueRange
 from .pixels import Size, resize, to_grey, to_uint8
+from .scaling import Scale
 from .sizing import size_error
 from .splits import Selection
 from .stored_images import StoredImages
@@ -18,8 +22,14 @@ from .stored_images import StoredImages
 Allocate = Callable[[tuple[int, ...]], np.ndarray]
 
 # Raise this whenever the same files come to give other pixels, so that no older cache is served.
-_PIXELS_VERSION = 1
+_PIXELS_VERSION = 2
 _COPY_BYTES = 1 << 24
+
+
+class Stack(NamedTuple):
+    images: np.ndarray
+    skipped: list[int]  # The positions that unreadable images would have had.
+    warnings: list[str]
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +45,7 @@ class Stacker:
     size_origin: str | None
     channels: int | None
     skip_corrupt: bool
+    value_range: ValueRange | None = None
 
     def __len__(self) -> int:
         return sum(len(selection.rows) for selection in self.selections)
@@ -45,25 +56,23 @@ class Stacker:
 
     def fingerprint(self) -> str:
         """A hash of all that the stack depends on. It reads the files: their times can lie."""
-        settings = (self.size, self.size_origin is None, self.channels, self.skip_corrupt)
-        digest = hashlib.sha256(
-            repr((_PIXELS_VERSION, PIL.__version__, torch.__version__, settings)).encode()
-        )
+        settings = (self.size, self.size_origin is None, self.channels, self.skip_corrupt, self.value_range)
+        libraries = (PIL.__version__, torch.__version__, find_spec("pillow_heif") is None)
+        digest = hashlib.sha256(repr((_PIXELS_VERSION, libraries, settings)).encode())
         for images, positions in self._positions().items():
             digest.update(positions.tobytes())
             for part in images.digests():
                 digest.update(part)
         return digest.hexdigest()
 
-    def fill(self, allocate: Allocate) -> tuple[np.ndarray, list[int]]:
-        """The stack of the readable images, and the positions that the skipped ones would have had."""
+    def fill(self, allocate: Allocate) -> Stack:
         channels = self.channels or max(selection.images.channels or 1 for selection in self.selections)
         stack = allocate((len(self), channels, *self.size))
-        written = np.zeros(len(self), dtype=bool)
+        written, scale = np.zeros(len(self), dtype=bool), Scale(self.value_range)
         with tqdm(desc="Reading images", total=len(self), delay=2, leave=False, disable=None) as progress:
             for images, positions in self._positions().items():
                 skip = (lambda _: None) if self.skip_corrupt else None
-                for rows, block in images.read(np.arange(len(images)), skip):
+                for rows, block in images.read(np.arange(len(images)), skip, scale):
                     block = self._fit(block, stack.shape[1], partial(images.origin, int(rows[0])))
                     if block.shape[1] > stack.shape[1]:
                         grey, stack = stack, allocate((len(self), 3, *self.size))
@@ -74,7 +83,7 @@ class Stacker:
         kept = np.flatnonzero(written)
         if len(kept) < len(self):
             _copy(stack, kept, stack, np.arange(len(kept)))
-        return stack[: len(kept)], np.flatnonzero(~written).tolist()
+        return Stack(stack[: len(kept)], np.flatnonzero(~written).tolist(), scale.warnings())
 
     def _fit(self, block: np.ndarray, channels: int, origin: Callable[[], str]) -> np.ndarray:
         if self.size_origin is not None and block.shape[2:] != self.size:

@@ -12,7 +12,8 @@ import numpy as np
 from ..errors import InputError
 from .decoding import Opener, decode, header_size
 from .files import FileTree, RelativePath
-from .pixels import Size, check_pixel_count, check_unit_floats
+from .pixels import Size, check_pixel_count
+from .scaling import Scale
 
 # Called with the row of each unreadable image. Without one, such an image is an error.
 Skip = Callable[[int], None] | None
@@ -39,7 +40,7 @@ class StoredImages(ABC):
         """Where a user finds the image."""
 
     @abstractmethod
-    def read(self, rows: np.ndarray, skip: Skip) -> Iterator[Block]:
+    def read(self, rows: np.ndarray, skip: Skip, scale: Scale | None = None) -> Iterator[Block]:
         """Runs of rows with their NCHW pixels, which are uint8 or floats in [0, 1]."""
 
     @abstractmethod
@@ -55,13 +56,15 @@ class EncodedImages(StoredImages):
     @abstractmethod
     def _openers(self, rows: np.ndarray) -> Iterator[tuple[int, Opener]]: ...
 
-    def read(self, rows: np.ndarray, skip: Skip) -> Iterator[Block]:
+    def read(self, rows: np.ndarray, skip: Skip, scale: Scale | None = None) -> Iterator[Block]:
+        scale = scale or Scale()
         for row, open_file in self._openers(rows):
             try:
-                pixels = decode(open_file, self.origin(row))
-            except InputError:
+                pixels = decode(open_file, self.origin(row), scale)
+            except InputError as error:
                 if skip is None:
                     raise
+                scale.note_skipped(error)
                 skip(row)
             else:
                 yield np.array([row]), pixels[None]
@@ -120,15 +123,15 @@ class ArrayImages(StoredImages):
     def origin(self, row: int) -> str:
         return f"image {row} of {self._where}"
 
-    def read(self, rows: np.ndarray, skip: Skip) -> Iterator[Block]:
-        start = 0
+    def read(self, rows: np.ndarray, skip: Skip, scale: Scale | None = None) -> Iterator[Block]:
+        start, scale = 0, scale or Scale()
         for run in self._runs():
             first, last = np.searchsorted(rows, [start, start + len(run)])
             if last > first:
                 pixels = run if last - first == len(run) else run[rows[first:last] - start]
-                if pixels.dtype.kind == "f":
-                    check_unit_floats(pixels, self._where)
-                yield rows[first:last], pixels
+                # Other integers say nothing of their range: int64 often holds 0 to 255.
+                full = 1 if pixels.dtype.kind == "f" else 255 if pixels.dtype == np.uint8 else None
+                yield rows[first:last], scale.values(pixels, full, self._where)
             start += len(run)
 
     def sizes(self, rows: np.ndarray) -> list[Size]:

@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 
 from ..audit.figures import bound_text, share_text
+from ..models.value_range import unit_text
 from .datasets import DATASETS
 from .markdown import code_block, json_list, table, text
 from .record import HIDDEN_PATH, Accuracy, Attack, CardRecord, Stage
@@ -79,19 +80,26 @@ def _introduction(record: CardRecord) -> Iterator[str]:
 
 def _usage(record: CardRecord, repo: str | None) -> Iterator[str]:
     channels, height, width = record.input_size
+    takes_pictures = channels in (1, 3) and not record.value_range
     lines = [
         "import timm, timm_lipshift  # the second import registers the architecture",
-        "from PIL import Image" if channels in (1, 3) else "import torch",
+        "from PIL import Image" if takes_pictures else "import torch",
         "",
         f'model = timm.create_model("{f"hf-hub:{repo}" if repo else record.name}", pretrained=True).eval()',
     ]
-    if channels in (1, 3):
+    if takes_pictures:
         mode = "RGB" if channels == 3 else "L"
         lines += [
             "transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))",
             f'image = Image.new("{mode}", ({width}, {height}), "gray")'
             f'  # or Image.open("photo.png").convert("{mode}")',
             "pixels = transform(image)  # resized, and in [0, 1]",
+        ]
+    elif record.value_range:
+        lines += [
+            "low, high = model.value_range",
+            f"values = torch.full({record.input_size}, low)  # your measured values",
+            "pixels = (values.clamp(low, high) - low) / (high - low)",
         ]
     else:
         lines += [f"pixels = torch.rand({channels}, {height}, {width})  # in [0, 1]"]
@@ -104,7 +112,7 @@ def _usage(record: CardRecord, repo: str | None) -> Iterator[str]:
     yield "## Use"
     yield "With the `timm-lipshift` package installed:"
     yield code_block("python", "\n".join(lines))
-    if repo and channels == 3:  # the pipeline converts every image to RGB
+    if repo and takes_pictures and channels == 3:  # the pipeline converts every image to RGB
         yield "transformers gives the same predictions, without radii:"
         yield code_block(
             "python",
@@ -163,6 +171,8 @@ def _threat_model(record: CardRecord) -> Iterator[str]:
         "pixels, gets the same label. The figures here are for inputs of "
         f"{'×'.join(map(str, record.input_size))}. The model normalises inside, so pass plain pixels."
     )
+    if record.value_range:
+        yield f"{unit_text(record.value_range)}."
     yield (
         "It does not say that the label is right. It does not cover other norms, rotations, the decoding and "
         "resizing that come before the tensor, or half-precision and quantised copies of the model. The "

@@ -13,6 +13,7 @@ from timm.models._hub import save_for_hf
 from ..errors import InputError
 from ..models import CertifiedModel
 from ..models.builder import MODEL_FORMAT
+from ..models.value_range import as_value_range
 
 CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "model.safetensors"
@@ -54,6 +55,9 @@ def export_model(model: CertifiedModel, folder: str | Path, classes: Sequence[st
     config = read_config(folder)
     # The config holds the class count already, and transformers fails on a second one among the arguments.
     config["model_args"].pop("num_classes", None)
+    config["model_args"].pop("value_range", None)  # the attribute may have changed since it was built
+    if model.value_range is not None:
+        config["model_args"]["value_range"] = as_value_range(model.value_range)
     write_config(folder, config)
 
 

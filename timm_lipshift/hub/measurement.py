@@ -25,6 +25,7 @@ def describe(model: CertifiedModel, name: str, file: Path) -> CardRecord:
         name=name,
         parameters=sum(weight.numel() for weight in model.parameters()),
         input_size=(model.in_chans, *model.img_size),
+        value_range=model.value_range,
         classes=class_names(model),
         license=licence if re.fullmatch(r"[a-z0-9][a-z0-9.-]*", licence) else "other",
         lipschitz=model.lipschitz_constant(),

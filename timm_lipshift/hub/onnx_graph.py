@@ -86,6 +86,8 @@ def build_graph(model: CertifiedModel) -> "ModelProto":
         threat_model="l2 over [0, 1] pixels",
         timm_lipshift=__version__,
     )
+    if model.value_range:
+        program.model.metadata_props["value_range"] = json.dumps(model.value_range)
     return program.model_proto
 
 

@@ -94,6 +94,7 @@ class CardRecord(Part):
     """The architecture, with its tag if these weights ship in the package."""
     parameters: Count
     input_size: tuple[Count, Count, Count]
+    value_range: tuple[float, float] | None = None
     classes: tuple[str, ...]
     license: Name
     lipschitz: NonNegative

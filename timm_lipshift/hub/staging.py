@@ -54,6 +54,7 @@ def _require_same(found: CardRecord, model: CertifiedModel, source: str | Path) 
         "weights": found.weights_sha256 == weights_digest(model),
         "class names": found.classes == class_names(model),
         "input sizes": found.input_size == (model.in_chans, *model.img_size),
+        "value ranges": found.value_range == model.value_range,
     }
     if differing := [what for what, agrees in same.items() if not agrees]:
         raise CheckFailedError(

@@ -28,6 +28,8 @@ class CertifiedModel(nn.Module):
     """A stem, stages and a normalised head, all with proven bounds. It takes pixels in [0, 1]."""
 
     shape_arguments: tuple[str, ...] = ()
+    # The measured values that pixels of 0 and 1 stand for. Files are scaled by it; tensors never are.
+    value_range: tuple[float, float] | None = None
 
     def __init__(
         self,

@@ -11,6 +11,7 @@ from timm.models._input import update_model_args
 from ..errors import InputError
 from .base import CertifiedModel
 from .shipped import SHIPPED
+from .value_range import as_value_range
 
 Model = TypeVar("Model", bound=CertifiedModel)
 
@@ -76,9 +77,11 @@ def build(
     shipped = SHIPPED.get(f"{variant}.{cfg.tag}") if by_name else None
     kwargs = {**(shape or {}), **(shipped.arguments if shipped else {}), **kwargs}
     kwargs.setdefault("img_size", tuple(cfg.input_size[1:]))
+    value_range = as_value_range(kwargs.pop("value_range", None))
     levels = tuple(range(len(kwargs["depths"])))
     feature_cfg = {"out_indices": levels, "flatten_sequential": True}
     model = build_model_with_cfg(cls, variant, pretrained, feature_cfg=feature_cfg, **kwargs)
+    model.value_range = value_range
     # An export spells out its whole shape, so that it loads the same if a variant's defaults change.
     defaults = {name: option.default for name, option in inspect.signature(cls).parameters.items()}
     update_model_args(model, **{name: kwargs.get(name, defaults[name]) for name in cls.shape_arguments})

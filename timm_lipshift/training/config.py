@@ -2,9 +2,10 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from ..models.base import DEFAULT_EPS
+from ..models.value_range import as_value_range
 
 
 def parse_number(text: str) -> float:
@@ -30,6 +31,12 @@ def _list(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
+def _range(ends: list[float]) -> list[float]:
+    as_value_range(ends)
+    return ends
+
+
+Range = Annotated[list[Annotated[float, BeforeValidator(_number)]], AfterValidator(_range)]
 NonNegative = Annotated[float, BeforeValidator(_number), Field(ge=0)]
 Positive = Annotated[float, BeforeValidator(_number), Field(gt=0)]
 Share = Annotated[float, BeforeValidator(_number), Field(ge=0, le=1)]
@@ -75,6 +82,7 @@ class DataConfig(Section):
     source: Text = "cifar10"
     labels: Text | None = None
     img_size: Sides | None = None
+    value_range: Range | None = None
     validation_fraction: Rate = 0.02
     crop_padding: Whole = 4
     flip: bool = False

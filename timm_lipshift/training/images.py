@@ -8,7 +8,8 @@ from typing import Any
 from ..data import GeneratedSet, ImageSet, Splits, load_splits
 from ..data.sources import list_source
 from ..data.splits import DEFAULT_SEED, plan_splits
-from .config import DataConfig
+from .config import DataConfig, TrainConfig
+from .config_files import with_values
 
 
 def read_splits(
@@ -25,7 +26,15 @@ def read_splits(
         skip_corrupt=data.skip_corrupt,
         max_side=max_side,
         labels=data.labels,
+        value_range=data.value_range,
     )
+
+
+def with_inherited_range(config: TrainConfig, inherited: Sequence[float] | None) -> TrainConfig:
+    """A range is stated once: a run that gives none takes its starting model's, or its checkpoint's."""
+    if config.data.value_range or not inherited:
+        return config
+    return with_values(config, {"data.value_range": list(inherited)})
 
 
 def count_training_images(data: DataConfig) -> int:

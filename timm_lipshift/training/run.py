@@ -10,6 +10,7 @@ import torch
 import yaml
 
 from ..data import GeneratedSet
+from ..models.value_range import as_value_range, unit_text
 from . import checkpoint, folder, images, recipe, runtime, start
 from .checkpoint import Progress
 from .config import TrainConfig
@@ -67,11 +68,13 @@ def prepare(
         if resume and checkpoint.checkpoint_path(output).exists():
             earlier = checkpoint.read_progress(output)
             config = config if keep is None else recipe.as_before(config, keep, earlier.config)
+            config = images.with_inherited_range(config, earlier.config["data"].get("value_range"))
             check_same_settings(config, earlier)
             origin = earlier.origin
             notes.append(f"Resuming from step {earlier.step:,}.")
         else:
             source = start.open_source(config.model)
+            config = images.with_inherited_range(config, source.model.value_range if source else None)
             notes += [f"{output} holds no checkpoint, so the run starts from the beginning."] * resume
 
         if keep is None or earlier:
@@ -92,6 +95,7 @@ def prepare(
         torch.manual_seed(config.seed)
         origin = start.origin_of(source, splits.train, config.model) if source else origin
         model = start.create(config.model, splits.train, origin)
+        model.value_range = as_value_range(config.data.value_range)
         if source and origin:
             start.take_weights(model, source, origin, splits.train, config)
         images_to_see = config.epochs * len(splits.train) * (1 + data.generated_ratio if generated else 1)
@@ -135,6 +139,7 @@ def _summary(trainer: Trainer) -> list[str]:
         f"of {'x'.join(map(str, train.images.shape[1:]))} "
         f"in {len(train.classes)} classes, for {trainer.total_steps:,} steps, into {trainer.output}",
         trainer.splits.labels_from,
+        *([unit_text(trainer.model.value_range)] if trainer.model.value_range else []),
         "Flips are on: set data.flip=false if a mirror image can have another class."
         if data.flip
         else "Flips are off: set data.flip=true if a mirror image always has the same class.",

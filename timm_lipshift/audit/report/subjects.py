@@ -72,11 +72,13 @@ class Subject:
         wanted, pictures = {image.name: image.sha256 for image in images}, {}
         try:
             split, labels = self.certificate.data.split, self.labels or self.certificate.data.labels
-            for sample in open_samples(self.data, split=split, skip_corrupt=True, labels=labels):
-                if sample.name in wanted and pixel_digest(sample.pixels) == wanted[sample.name]:
+            value_range = self.certificate.threat_model.value_range
+            samples = open_samples(
+                self.data, split=split, skip_corrupt=True, labels=labels, value_range=value_range
+            )
+            for sample in samples.subset([i for i, name in enumerate(samples.names()) if name in wanted]):
+                if pixel_digest(sample.pixels) == wanted[sample.name]:
                     pictures[sample.name] = _data_url(sample.pixels.permute(1, 2, 0).numpy())
-                if len(pictures) == len(wanted):
-                    break
         except (InputError, OSError):
             pass
         return pictures

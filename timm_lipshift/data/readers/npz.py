@@ -64,7 +64,7 @@ def _list_arrays(path: Path, name: str, label: str, default_classes: Sequence[st
         labels = archive.get(label)
         no_labels = _wrong_arrays(path, archive.files)
     nchw = as_nchw(np.broadcast_to(np.uint8(0), shape), path, name).shape
-    if dtype != np.uint8 and dtype.kind != "f":
+    if dtype.kind not in "uif":
         raise InputError(f"{path} holds {dtype} images. Save them as uint8, or as floats in [0, 1].")
     images = ArrayImages(
         nchw, partial(_runs, path, name), str(path) if name == "image" else f"{name!r} in {path}"
