@@ -1,22 +1,29 @@
 """Write a model as safetensors and a config, and load it back through timm."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from copy import deepcopy
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, cast
 
 import timm
 import torch
+from timm.layers import DropPath
+from timm.models import resolve_pretrained_cfg
 from timm.models._hub import save_for_hf
+from torch import nn
 
+from ..drafts import drafting
 from ..errors import InputError
 from ..models import CertifiedModel
-from ..models.builder import MODEL_FORMAT
+from ..models.builder import MODEL_FORMAT, fit_pretrained_cfg
+from ..models.identity import architecture_of
 from ..models.value_range import as_value_range
 
 CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "model.safetensors"
+_ALTERNATIVE = "Save its state_dict, or register a function that builds it with timm's register_model"
 
 # The rest of a `pretrained_cfg` is about the checkpoint that the model started from: its place, its labels.
 _LASTING_KEYS = (
@@ -33,32 +40,55 @@ _LASTING_KEYS = (
 
 
 def export_model(model: CertifiedModel, folder: str | Path, classes: Sequence[str] | None = None) -> None:
-    """Write a model from `timm.create_model` so that `local-dir:FOLDER` loads it. No bound is stored.
+    """Write a model of either family so that `local-dir:FOLDER` loads it. No bound is stored.
 
     Only the names in `classes` are written, since training may have outdated those that the model was loaded
     with. To keep them, pass `class_names(model)`.
     """
+    architecture = architecture_of(model) if isinstance(model, CertifiedModel) else None
+    if architecture is None:
+        raise InputError(f"timm cannot build a {type(model).__name__} again. {_ALTERNATIVE}")
     if classes is not None and len(classes) != model.num_classes:
         raise InputError(f"The model has {model.num_classes} classes, but {len(classes)} names were given")
     plain = deepcopy(model).to("cpu", memory_format=torch.contiguous_format)  # type: ignore[call-overload]
-    channels = model.in_chans
-    plain.pretrained_cfg = {key: value for key, value in plain.pretrained_cfg.items() if key in _LASTING_KEYS}
-    plain.pretrained_cfg.update(mean=(0.0,) * channels, std=(1.0,) * channels)
-    save_for_hf(
-        plain,
-        str(folder),
-        model_config={"label_names": list(classes)} if classes else None,
-        model_args={"format_version": MODEL_FORMAT},
-        data_config={"input_size": (channels, *model.img_size)},
-        safe_serialization=True,
-    )
-    config = read_config(folder)
-    # The config holds the class count already, and transformers fails on a second one among the arguments.
-    config["model_args"].pop("num_classes", None)
-    config["model_args"].pop("value_range", None)  # the attribute may have changed since it was built
-    if model.value_range is not None:
-        config["model_args"]["value_range"] = as_value_range(model.value_range)
-    write_config(folder, config)
+    cfg = getattr(plain, "pretrained_cfg", None) or resolve_pretrained_cfg(architecture).to_dict()
+    plain.pretrained_cfg = {key: value for key, value in cfg.items() if key in _LASTING_KEYS}
+    plain.pretrained_cfg.update(mean=(0.0,), std=(1.0,))
+    fit_pretrained_cfg(plain)
+    with drafting(Path(folder, CONFIG_FILE)) as config_draft, drafting(Path(folder, WEIGHTS_FILE)) as draft:
+        save_for_hf(
+            plain,
+            str(draft.parent),
+            model_config={"label_names": list(classes)} if classes else None,
+            model_args={"format_version": MODEL_FORMAT},
+            safe_serialization=True,
+        )
+        config = read_config(draft.parent)
+        # The config holds the class count already, and transformers fails on a second among the arguments.
+        config["model_args"].pop("num_classes", None)
+        config["model_args"].pop("value_range", None)  # the attribute may have changed since it was built
+        if model.value_range is not None:
+            config["model_args"]["value_range"] = as_value_range(model.value_range)
+        write_config(config_draft.parent, config)
+        _check_rebuilds(plain, config_draft.parent)
+
+
+def _check_rebuilds(model: CertifiedModel, folder: Path) -> None:
+    """A config holds only arguments, so a layer that was changed by hand would load as it was before."""
+    rebuilt = timm.create_model(f"local-dir:{folder}", device="meta")
+    for own, other in zip_longest(_layout(model), _layout(rebuilt)):
+        if own != other:
+            raise InputError(
+                f"The export would load as another network: {(own or other)[0] or 'the model'!r} is not as "
+                f"the model's arguments build it. {_ALTERNATIVE}"
+            )
+
+
+def _layout(model: nn.Module) -> Iterator[tuple[str, object]]:
+    for name, module in model.named_modules(remove_duplicate=False):
+        if not isinstance(module, nn.Identity | nn.Dropout | DropPath):  # these do nothing at inference
+            yield name, (type(module), module.extra_repr())
+    yield from ((name, tensor.shape) for name, tensor in model.state_dict().items())
 
 
 def load_model(folder: str | Path) -> CertifiedModel:

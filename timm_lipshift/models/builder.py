@@ -1,12 +1,13 @@
 """Build either family through timm."""
 
-import inspect
+import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar, cast
 
 from timm.models import build_model_with_cfg, create_model, generate_default_cfgs, resolve_pretrained_cfg
-from timm.models._input import update_model_args
+from timm.models._input import get_model_input_config, update_model_args
+from torch import nn
 
 from ..errors import InputError
 from .base import CertifiedModel
@@ -82,10 +83,28 @@ def build(
     feature_cfg = {"out_indices": levels, "flatten_sequential": True}
     model = build_model_with_cfg(cls, variant, pretrained, feature_cfg=feature_cfg, **kwargs)
     model.value_range = value_range
-    # An export spells out its whole shape, so that it loads the same if a variant's defaults change.
-    defaults = {name: option.default for name, option in inspect.signature(cls).parameters.items()}
-    update_model_args(model, **{name: kwargs.get(name, defaults[name]) for name in cls.shape_arguments})
+    fit_pretrained_cfg(model)
     return model
+
+
+def record_shape(model: CertifiedModel, arguments: Mapping[str, Any]) -> None:
+    """An export spells out its whole shape, so that it loads the same if a variant's defaults change."""
+    shape = {name: arguments[name] for name in model.shape_arguments if name in arguments}
+    update_model_args(model, **shape, img_size=model.img_size)
+
+
+def fit_pretrained_cfg(model: nn.Module) -> None:
+    """timm leaves it describing the source's input, but makes this model's transform from it."""
+    cfg = cast(dict[str, Any], model.pretrained_cfg)
+    own = isinstance(model, CertifiedModel) and (model.in_chans, *model.img_size)
+    channels, *sides = size = own or get_model_input_config(model)["input_size"]
+    for key in ("mean", "std"):
+        if len(cfg[key]) != channels:
+            cfg[key] = (sum(cfg[key]) / len(cfg[key]),) * channels
+    cfg["input_size"] = size
+    if isinstance(model, CertifiedModel):
+        reduction = cast(int, model.feature_info[-1]["reduction"])
+        cfg["pool_size"] = tuple(math.ceil(side / reduction) for side in sides)
 
 
 def _no_weights(name: str, variant: str) -> InputError:

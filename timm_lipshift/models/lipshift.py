@@ -32,7 +32,7 @@ from ..layers import (
 from ..layers.audit import IDENTITIES_AT_INFERENCE
 from ..layers.base import Size, require_parts, weights
 from .base import CertifiedModel
-from .builder import build, require_counts, require_rates, variant_cfgs
+from .builder import build, record_shape, require_counts, require_rates, variant_cfgs
 from .core import expand_core
 from .placement import NO_FLOAT16, State, compact_from, has_placed_gain, is_compact, placed
 
@@ -215,6 +215,7 @@ class LipShiFT(CertifiedModel):
             num_classes=num_classes,
             img_size=img_size,
         )
+        record_shape(self, locals())
 
 
 def _expanded(state: State, model: LipShiFT) -> State:

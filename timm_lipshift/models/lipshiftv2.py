@@ -24,7 +24,7 @@ from ..layers import (
     provable,
 )
 from .base import CertifiedModel
-from .builder import build, require_counts, require_rates, variant_cfgs
+from .builder import build, record_shape, require_counts, require_rates, variant_cfgs
 
 _ACTIVATIONS = {"abs": PartialAbs, "maxmin": MaxMin}
 
@@ -115,6 +115,7 @@ class LipShiFTv2(CertifiedModel):
             num_classes=num_classes,
             img_size=img_size,
         )
+        record_shape(self, locals())
 
 
 def _create(

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -53,15 +54,21 @@ def class_names(model: CertifiedModel) -> tuple[str, ...]:
 
 
 def shape_of(model: CertifiedModel) -> dict[str, Any]:
-    """Give the arguments that, with the weights, fix what a model from `timm.create_model` computes."""
-    recorded: Any = model._model_args
-    return json.loads(json.dumps({name: recorded[name] for name in model.shape_arguments}))
+    """Give the arguments that, with the weights, fix what a model of either family computes."""
+    recorded = getattr(model, "_model_args", {})
+    return json.loads(
+        json.dumps({name: recorded[name] for name in model.shape_arguments if name in recorded})
+    )
 
 
 def weights_digest(model: torch.nn.Module) -> str:
     """Give the SHA-256 of the weights as loaded, so that it does not depend on how a file stored them."""
+    return tensors_digest(model.state_dict())
+
+
+def tensors_digest(tensors: Mapping[str, torch.Tensor]) -> str:
     digest = hashlib.sha256()
-    for name, tensor in sorted(model.state_dict().items()):
+    for name, tensor in sorted(tensors.items()):
         digest.update(json.dumps([name, str(tensor.dtype), list(tensor.shape)]).encode())
         digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()
