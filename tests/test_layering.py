@@ -7,10 +7,22 @@ import pytest
 import timm_lipshift
 
 PACKAGE = Path(timm_lipshift.__file__).parent
-ORDER = ["errors", "drafts", "bounds", "layers", "models", "data", "audit", "hub", "training", "cli"]
+ORDER = [
+    "terminal",
+    "errors",
+    "drafts",
+    "bounds",
+    "layers",
+    "models",
+    "data",
+    "audit",
+    "hub",
+    "training",
+    "cli",
+]
 
 
-@pytest.mark.parametrize("part", ORDER[2:])
+@pytest.mark.parametrize("part", ORDER[3:])
 def test_imports_point_one_way_so_no_certificate_can_reach_an_estimate(part):
     imported = set()
     for path in (PACKAGE / part).rglob("*.py"):

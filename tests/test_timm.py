@@ -10,8 +10,9 @@ import torch
 from PIL import Image
 from reference import SMALL, small_model
 
-from timm_lipshift import InputError
+from timm_lipshift import InputError, LipShiFT, LipShiFTv2
 from timm_lipshift.hub import export_model, load_model
+from timm_lipshift.layers import MaxMin
 
 
 @pytest.mark.parametrize(
@@ -120,4 +121,51 @@ def test_importing_the_package_loads_nothing_that_only_training_needs():
         [sys.executable, "-c", code], capture_output=True, text=True, check=True
     ).stdout.split()
     parts = {name.split(".")[1] for name in loaded if name.startswith("timm_lipshift.")}
-    assert parts == {"errors", "bounds", "layers", "models"}
+    assert parts == {"terminal", "errors", "bounds", "layers", "models"}
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("lipshift_t", SMALL["lipshift"][1]),
+        ("lipshiftv2_pico", {"features_only": True}),
+        ("lipshiftv2_nano.cifar10_v1", {"pretrained": True}),
+    ],
+)
+def test_timms_transform_fits_a_changed_input(name, options):
+    model = timm.create_model(name, in_chans=1, img_size=(20, 45), **options).eval()
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    x = transform(Image.new("L", (64, 64), 51))
+    assert torch.equal(x, torch.full((1, 20, 45), 0.2))
+    if "features_only" not in options:
+        assert model.forward_features(x[None]).shape[2:] == model.pretrained_cfg["pool_size"]
+    assert timm.get_pretrained_cfg_value(name, "input_size") == (3, 32, 32)
+
+
+@pytest.mark.parametrize(
+    ("family", "shape"),
+    [
+        (LipShiFT, {"embed_dim": 12, "depths": (2, 1), "shift_divisions": 6}),
+        (LipShiFTv2, {"widths": (16, 24), "depths": (1, 1), "patch_size": 3, "activation": "maxmin"}),
+    ],
+)
+def test_a_model_built_by_hand_exports(tmp_path, family, shape):
+    model, x = family(in_chans=1, num_classes=3, img_size=(6, 10), **shape).eval(), torch.rand(2, 1, 6, 10)
+    export_model(model, tmp_path)
+    loaded = load_model(tmp_path)
+    assert loaded.img_size == (6, 10) and not hasattr(model, "pretrained_cfg")
+    torch.testing.assert_close(loaded(x), model(x))
+
+
+def test_what_would_load_as_another_network_is_not_exported(tmp_path):
+    class Mine(LipShiFTv2):
+        pass
+
+    model = small_model("lipshiftv2")
+    export_model(model, tmp_path)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    model.stages[0][1].act = MaxMin()
+    for changed, message in [(model, "stages.0.1.act"), (Mine(device="meta"), "cannot build a Mine")]:
+        with pytest.raises(InputError, match=message):
+            export_model(changed, tmp_path)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before

@@ -10,8 +10,9 @@ import torch
 from photos import make_model, make_photos
 from safetensors.torch import load_file
 
-from timm_lipshift.audit import attack, autoattack_l2
+from timm_lipshift.audit import attack, autoattack_l2, minimum_norm_l2, pgd_l2
 from timm_lipshift.cli import main
+from timm_lipshift.hub import load_model
 from timm_lipshift.layers import conv
 
 
@@ -90,3 +91,34 @@ def test_it_leaves_the_global_generator_alone_and_takes_channels_last(model):
 def test_a_missing_extra_is_named(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "pyautoattack", None)
     assert main(["attack", "model", "photos"]) == 2 and "timm-lipshift[attack]" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("is_loaded_inside", [False, True])
+def test_attacks_work_under_inference_mode(model, is_loaded_inside):
+    def attacks(model, x):
+        labels = model(x).argmax(1)
+        return [
+            pgd_l2(model, x, labels, 1.0, 3),
+            minimum_norm_l2(model, x, labels, 5),
+            autoattack_l2(model, x, labels, 1.0),
+        ]
+
+    x = torch.rand(3, 3, 8, 8)
+    with torch.inference_mode():
+        found = attacks(load_model("model") if is_loaded_inside else model, x.clone())
+    torch.testing.assert_close(found, attacks(model, x))
+    assert not any(torch.equal(copy, x) for copy in found)
+
+
+def test_a_damaged_chunk_is_attacked_again(tmp_path, capsys):
+    first = figures(capsys, "model", "photos")
+    (chunk,) = tmp_path.glob("runs/attack/chunk-*")
+    chunk.write_bytes(chunk.read_bytes()[:-2000] + bytes(2000))
+    assert figures(capsys, "model", "photos") == first
+
+
+def test_a_run_is_attacked_at_its_own_radius_on_its_held_out_images(tmp_path, capsys):
+    results = {"data": "photos", "eps": 0.05, "split": "held-out", "images": 3, "history": []}
+    (tmp_path / "results.json").write_text(json.dumps(results))
+    found = figures(capsys, ".", "photos")
+    assert (found["eps"], found["split"]) == (0.05, "held-out") and found["images"] < 12

@@ -11,10 +11,13 @@ from photos import CLASSES, make_model, make_photos
 from PIL import Image
 from scipy.stats import binomtest
 
-from timm_lipshift.audit.figures import bound_text, radius_text, share_text
+from timm_lipshift import InputError, LipShiFTv2
+from timm_lipshift.audit import Certification, read_certificate, verify, write_certificate
+from timm_lipshift.audit.figures import bound_text, interval_text, radius_text, share_text
 from timm_lipshift.audit.tally import confidence_interval
 from timm_lipshift.cli import main
-from timm_lipshift.hub import export_model
+from timm_lipshift.hub import export_model, load_model
+from timm_lipshift.models import class_names
 
 
 @pytest.fixture(autouse=True)
@@ -236,3 +239,28 @@ def test_a_radius_that_shrinks_below_eps_in_the_file_is_pointed_out(tmp_path, ca
     assert main(["verify", "flat.json"]) == main(["report", "flat.json"]) == 0
     texts = (*capsys.readouterr(), (tmp_path / "report.html").read_text(encoding="utf-8"))
     assert ["1 image(s) are certified only as" in text for text in texts] == [is_weaker] * 3
+
+
+def test_a_model_object_is_certified_as_it_was_when_given(model, tmp_path):
+    loaded = load_model("model").train()
+    certification = Certification(loaded, "photos")
+    loaded.head.fc.bias.data += torch.arange(3)
+    write_certificate(certification, "same.json")
+    assert verify("same.json").model == read_certificate("c.json").model and loaded.training
+
+    by_hand = LipShiFTv2(num_classes=3, img_size=8, widths=(8,), depths=(1,))
+    for changed in (loaded, by_hand):
+        write_certificate(Certification(changed, next(tmp_path.glob("photos/*/0.png"))), "new.json")
+        with pytest.raises(InputError, match="--model"):
+            verify("new.json")
+        export_model(changed, "saved", class_names(changed))
+        assert verify("new.json", "saved") == verify("new.json", changed)
+    with pytest.raises(InputError, match="Linear has no proven bound"):
+        Certification(torch.nn.Linear(2, 2), "photos")
+
+
+def test_the_command_and_the_report_print_one_interval_rounded_outwards(tmp_path, capsys):
+    assert main(["certify", "model", "photos"]) == main(["report", "c.json"]) == 0
+    texts = capsys.readouterr().out, (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert all("61.5% to 99.8%" in text for text in texts)  # 11 of 12: 61.52 to 99.79
+    assert interval_text([0.1239, 0.4561]) == "12.3% to 45.7%"

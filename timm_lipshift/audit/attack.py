@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 from tqdm.auto import tqdm
 
 from ..drafts import drafting
 from ..models import CertifiedModel, weights_digest
+from ..models.loading import tensors_digest
 from .autoattack import attack_names, autoattack_l2, require_autoattack
 from .inputs import Input, Inputs
 from .minimum_norm import minimum_norm_l2
@@ -54,7 +55,7 @@ class Attack:
             for batch, pixels in inputs.batches(_CHUNK):
                 self.images += self._attack(batch, pixels.to(next(self.model.parameters())))
                 bar.update(len(batch))
-        return self._summary(inputs.samples.labelled)
+        return {"split": inputs.samples.split, **self._summary(inputs.samples.labelled)}
 
     def _attack(self, batch: list[Input], x: Tensor) -> list[AttackedImage]:
         label, radius, certified = self.model.certify(x, self.eps, exact=True)
@@ -87,15 +88,11 @@ class Attack:
         for tensor in (x, label, targets):
             digest.update(tensor.cpu().contiguous().numpy().data)
         path = self.folder / f"chunk-{digest.hexdigest()[:32]}.safetensors"
-        try:
-            return load_file(path, str(x.device))
-        except (FileNotFoundError, SafetensorError):
-            found = {
-                "autoattack": x.clone(),
-                "minimum_norm": minimum_norm_l2(self.model, x, label).contiguous(),
-            }
+        if saved := _read_chunk(path, x.device):
+            return saved
+        found = {"autoattack": x.clone(), "minimum_norm": minimum_norm_l2(self.model, x, label).contiguous()}
         found["autoattack"][targets] = autoattack_l2(self.model, x[targets], label[targets], self.eps)
-        _save(found, path, {})
+        _save(found, path, {"sha256": tensors_digest(found)})
         return found
 
     def _save_broken(self, index: int, image: AttackedImage, x: Tensor, example: Tensor) -> str:
@@ -129,6 +126,17 @@ class Attack:
             "weights_sha256": self._weights,
             "results": [vars(image) for image in images],
         }
+
+
+def _read_chunk(path: Path, device: torch.device) -> dict[str, Tensor] | None:
+    """A damaged example would pass for an attack that failed. The first chunks had no sum."""
+    try:
+        with safe_open(path, "pt") as file:
+            checksum = (file.metadata() or {}).get("sha256")
+        found = load_file(path, str(device))
+    except (FileNotFoundError, SafetensorError):
+        return None
+    return found if checksum in (None, tensors_digest(found)) else None
 
 
 def _save(tensors: dict[str, Tensor], path: Path, about: dict[str, str]) -> None:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..models import CertifiedModel
-from ..models.inference import strict_inference
+from .gradients import attackable
 
 
 def attack_names(classes: int) -> list[str]:
@@ -27,12 +27,15 @@ def autoattack_l2(model: CertifiedModel, x: Tensor, labels: Tensor, eps: float) 
     """Give a copy of each image within `eps` that loses its label, or the image itself if none was found."""
     if not (len(x) and eps):
         return x
-    adversary = require_autoattack()(model, norm="L2", eps=eps, seed=0, device=x.device)
-    adversary.attacks_to_run = attack_names(model.num_classes)
-    targets = min(9, model.num_classes - 1)
-    adversary.fab.n_target_classes = adversary.apgd_targeted.n_target_classes = targets
     # It reseeds the global generators, and cannot take channels-last memory.
-    with strict_inference(model, x.device), torch.random.fork_rng([x.device] if x.is_cuda else []):
+    with (
+        attackable(model, x, labels) as (network, x, labels),
+        torch.random.fork_rng([x.device] if x.is_cuda else []),
+    ):
+        adversary = require_autoattack()(network, norm="L2", eps=eps, seed=0, device=x.device)
+        adversary.attacks_to_run = attack_names(model.num_classes)
+        targets = min(9, model.num_classes - 1)
+        adversary.fab.n_target_classes = adversary.apgd_targeted.n_target_classes = targets
         adversary.verbose = False
         found = adversary.run_standard_evaluation(x.contiguous(), labels, batch_size=len(x))[0]
     change = found.detach() - x

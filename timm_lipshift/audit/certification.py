@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 from collections.abc import Iterator, Sequence
+from copy import deepcopy
 from pathlib import Path
 
 import timm
@@ -13,30 +14,31 @@ from tqdm.auto import tqdm
 from .. import __version__
 from ..bounds import product_up
 from ..errors import InputError
-from ..models import class_names, open_model, shape_of, timm_name, weights_digest
-from ..models.base import DEFAULT_EPS
+from ..models import CertifiedModel, class_names, open_model, shape_of, timm_name, weights_digest
+from ..models.identity import architecture_of, stored_name
 from . import records
+from .evaluation import batch_size_for
 from .inputs import Inputs
 from .records import CertificateFile, DataRecord, Footer, Header, ImageRecord, LayerRecord
+from .runs import default_eps, run_of
 from .tally import Tally
 
 RELATIVE_SLACK, ABSOLUTE_SLACK = 2.0**-21, 2.0**-40
 """A file claims this much less than was proven, so that another machine's proof covers it too."""
 
-_PIXELS_PER_BATCH = 1000 * 32 * 32
-
 
 class Certification:
     """One pass over a source, in constant memory: read `header`, iterate the images, then call `footer`.
 
-    The first of `radii` is the main one. Without `slack`, figures are as proven on this machine.
+    The first of `radii` is the main one. For a run's model, the radius and the split default to the run's.
+    A model object is copied, so that it may go on training. Without `slack`, figures are as proven here.
     """
 
     def __init__(
         self,
-        model: str | Path,
+        model: str | Path | CertifiedModel,
         data: str | Path,
-        radii: Sequence[float] = (DEFAULT_EPS,),
+        radii: Sequence[float] | None = None,
         *,
         split: str | None = None,
         limit: int | None = None,
@@ -44,16 +46,18 @@ class Certification:
         slack: bool = True,
         labels: str | None = None,
     ) -> None:
-        if not radii or not all(0 <= eps < math.inf for eps in radii):
+        if radii is not None and not (radii and all(0 <= eps < math.inf for eps in radii)):
             raise InputError(f"Each eps must be a finite number, zero or more; got {list(radii)}")
-        self.model, self._radii = open_model(model), radii
-        self.inputs = Inputs(self.model, data, split, limit, skip_corrupt, labels=labels)
+        self.model, source = _opened(model)
+        run = run_of(source, weights_digest(self.model))
+        self.radii = radii or [default_eps(run)]
+        self.inputs = Inputs(self.model, data, split, limit, skip_corrupt, labels=labels, run=run)
         self._slack = (RELATIVE_SLACK, ABSOLUTE_SLACK) if slack else (0.0, 0.0)
-        self.header = self._header(timm_name(model))
+        self.header = self._header(source)
 
     def __iter__(self) -> Iterator[ImageRecord]:
-        self._tally, self._digest = Tally(self._radii), hashlib.sha256()
-        count = max(1, _PIXELS_PER_BATCH // math.prod(self.model.img_size))
+        self._tally, self._digest = Tally(self.radii), hashlib.sha256()
+        count = batch_size_for(self.model, self.model.img_size)
         with tqdm(total=len(self.inputs), desc="Certifying", unit="image", delay=2, leave=False) as bar:
             for batch, pixels in self.inputs.batches(count):
                 labels, radii, _ = self.model.certify(pixels, exact=True)
@@ -67,7 +71,7 @@ class Certification:
                         label=label if radius else None,
                         radius=radius,
                         original_radius=item.image_map.original_radius(radius),
-                        certified=radius > self._radii[0],
+                        certified=radius > self.radii[0],
                     )
                     self._tally.add(image)
                     self._digest.update(json.dumps([item.name, item.sha256, item.true_label]).encode())
@@ -106,7 +110,7 @@ class Certification:
             threat_model=records.ThreatModel.of(self.inputs.size, self.inputs.samples.value_range),
             model=records.ModelRecord(
                 source=source,
-                architecture=model.pretrained_cfg["architecture"],  # type: ignore[index, arg-type]
+                architecture=architecture_of(model) or type(model).__name__,
                 arguments=shape_of(model),
                 sha256=weights_digest(model),
                 classes=list(class_names(model)),
@@ -117,6 +121,18 @@ class Certification:
                 for bound, factor, share in zip(bounds, factors, layer_shares(factors), strict=True)
             ],
         )
+
+
+def _opened(model: object) -> tuple[CertifiedModel, str]:
+    """Give a model that nobody else holds, and where `verify` can find it."""
+    if isinstance(model, str | Path):
+        return open_model(model), timm_name(model)
+    if not isinstance(model, CertifiedModel):
+        raise InputError(
+            f"A {type(model).__name__} has no proven bound. Give a model, its name or its folder"
+        )
+    copy = deepcopy(model).cpu().eval()
+    return copy, stored_name(copy) or records.IN_MEMORY
 
 
 def layer_shares(factors: Sequence[float]) -> list[float]:

@@ -1,6 +1,7 @@
 """Clean and certified accuracy over a set of images."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from ..models import CertifiedModel
 from ..models.base import DEFAULT_EPS
 from ..models.inference import strict_inference
 
-_PIXELS_PER_BATCH = 1000 * 32 * 32
+_VALUES_PER_BATCH = 1000 * 32 * 32
 
 
 def evaluate(model: CertifiedModel, images: ImageSet, eps: float = DEFAULT_EPS) -> dict[str, Any]:
@@ -23,7 +24,7 @@ def evaluate(model: CertifiedModel, images: ImageSet, eps: float = DEFAULT_EPS) 
     if not len(images):
         raise InputError("There are no images to evaluate")
     correct = certified = 0
-    for pixels, labels in _batches(images):
+    for pixels, labels in _batches(model, images):
         certificate = model.certify(pixels, eps)
         right = certificate.label.cpu() == labels
         correct += int(right.sum())
@@ -39,11 +40,23 @@ def evaluate(model: CertifiedModel, images: ImageSet, eps: float = DEFAULT_EPS) 
 
 def predict(model: CertifiedModel, images: ImageSet) -> Tensor:
     """Give the logits at inference, on the CPU."""
+    return torch.cat([logits for logits, _ in predictions(model, images)])
+
+
+def predictions(model: CertifiedModel, images: ImageSet) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield each batch's logits at inference, on the CPU, and its labels."""
     like = next(model.parameters())
-    with strict_inference(model, like.device):
-        return torch.cat([model(pixels.to(like) / 255).cpu() for pixels, _ in _batches(images)])
+    for pixels, labels in _batches(model, images):
+        with strict_inference(model, like.device):
+            logits = model(pixels.to(like) / 255).cpu()
+        yield logits, labels
 
 
-def _batches(images: ImageSet) -> Iterator[tuple[Tensor, Tensor]]:
-    count = max(1, _PIXELS_PER_BATCH // images.images[0, 0].numel())
+def batch_size_for(model: CertifiedModel, sides: Sequence[int]) -> int:
+    """Each image takes memory for its pixels, and for its margin against every class."""
+    return max(1, _VALUES_PER_BATCH // max(math.prod(sides), model.num_classes))
+
+
+def _batches(model: CertifiedModel, images: ImageSet) -> Iterator[tuple[Tensor, Tensor]]:
+    count = batch_size_for(model, images.images.shape[2:])
     return zip(images.images.split(count), images.labels.split(count), strict=True)

@@ -14,9 +14,11 @@ from torch import Tensor
 from ..data import Sample, open_samples
 from ..data.label_choice import anchored
 from ..data.sources import NAMES
+from ..data.splits import HELD_OUT
 from ..errors import InputError
 from ..models import CertifiedModel, class_names
 from .image_map import ImageMap
+from .runs import Run
 
 
 class Input(NamedTuple):
@@ -29,7 +31,11 @@ class Input(NamedTuple):
 
 
 class Inputs:
-    """A split of a source, or a seeded sample of `limit` of its images: the first few may share a class."""
+    """A split of a source, or a seeded sample of `limit` of its images: the first few may share a class.
+
+    Given the `run` that trained the model, its own data is read with its labels and, by default, without
+    its training images.
+    """
 
     def __init__(
         self,
@@ -40,9 +46,13 @@ class Inputs:
         skip_corrupt: bool = False,
         *,
         labels: str | None = None,
+        run: Run | None = None,
     ) -> None:
         if limit is not None and limit < 1:
             raise InputError(f"The limit must be at least 1; got {limit}")
+        self._run = run
+        if run and run.was_on(source):
+            split, labels = split or (HELD_OUT if run.split == HELD_OUT else None), labels or run.labels
         self.samples = open_samples(
             source,
             split=split,
@@ -69,6 +79,15 @@ class Inputs:
             yield Input(
                 sample.name, pixel_digest(sample.pixels), sample.label, image_map, image_map(sample.pixels)
             )
+
+    def caveat(self) -> str:
+        """After a pass, give a sentence if the run's training images may have been among these."""
+        samples = self.samples
+        if not (self._run and samples.labelled):
+            return ""
+        # A sample does not meet every unreadable file, so its count says nothing.
+        count = None if self.limit else len(samples) - len(samples.skipped)
+        return self._run.caveat(self.source, samples.split, count)
 
     def batches(self, count: int) -> Iterator[tuple[list[Input], Tensor]]:
         """Yield up to `count` images at a time, with their float64 pixels stacked."""

@@ -5,16 +5,16 @@ import math
 import torch
 from torch import Tensor, nn
 
-from ..models.inference import strict_inference
+from .gradients import attackable
 from .pgd import margin_and_gradient
 
 
 def minimum_norm_l2(model: nn.Module, x: Tensor, labels: Tensor, steps: int = 50) -> Tensor:
     """Give the nearest copy found within [0, 1] that loses each label, or the image itself if none was."""
-    nearest, candidate = x, x
     best = x.new_full((len(x), 1, 1, 1), math.inf)
     budget = torch.zeros_like(best)
-    with strict_inference(model, x.device):
+    with attackable(model, x, labels) as (model, x, labels):
+        nearest, candidate = x, x
         for step in range(steps):
             margin, gradient = margin_and_gradient(model, candidate, labels)
             margin, slope, distance = margin.view_as(best), _norms(gradient), _norms(candidate - x)

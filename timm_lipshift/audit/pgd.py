@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..models.inference import strict_inference
+from .gradients import attackable
 
 
 def pgd_l2(model: nn.Module, x: Tensor, labels: Tensor, eps: float | Tensor, steps: int = 20) -> Tensor:
@@ -16,8 +16,8 @@ def pgd_l2(model: nn.Module, x: Tensor, labels: Tensor, eps: float | Tensor, ste
     """
     radius = torch.as_tensor(eps).to(x).reshape(-1, 1, 1, 1)
     worst, lowest = x, torch.full_like(labels, math.inf, dtype=x.dtype)
-    candidate = x
-    with strict_inference(model, x.device):
+    with attackable(model, x, labels) as (model, x, labels):
+        candidate = x
         for step in range(steps + 1):
             margin, gradient = margin_and_gradient(model, candidate, labels)
             worst = torch.where((margin < lowest)[:, None, None, None], candidate, worst)

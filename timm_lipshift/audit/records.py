@@ -19,6 +19,8 @@ from ..models.value_range import ValueRange, range_text, unit_text
 
 FORMAT = 1
 KIND = "timm_lipshift certificate"
+IN_MEMORY = "(in memory)"
+"""The source of a model that was in no file when it was certified."""
 
 Interval = Annotated[list[float], Field(min_length=2, max_length=2)]
 

@@ -5,18 +5,18 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-from ..errors import CertificationError, CheckFailedError
-from ..models import open_model, weights_digest
+from ..errors import CertificationError, CheckFailedError, InputError
+from ..models import CertifiedModel, open_model, weights_digest
 from ..models.shipped import renamed
 from .certification import ABSOLUTE_SLACK, RELATIVE_SLACK, Certification, layer_shares
 from .inputs import map_between
-from .records import CertificateFile, Header, ImageRecord, read_certificate
+from .records import IN_MEMORY, CertificateFile, Header, ImageRecord, read_certificate
 from .tally import Tally
 
 
 def verify(
     path: str | Path,
-    model: str | Path | None = None,
+    model: str | Path | CertifiedModel | None = None,
     data: str | Path | None = None,
     labels: str | None = None,
 ) -> CertificateFile:
@@ -80,6 +80,8 @@ def _check_results(claimed: CertificateFile, actual: Certification, radii: list[
 def model_source(claimed: Header) -> str:
     """Say where a certificate's model is. Shipped weights that were replaced live on under another tag."""
     source, sha256 = claimed.model.source, claimed.model.sha256
+    if source == IN_MEMORY:
+        raise InputError("This certificate is of a model in memory. Name its export with --model")
     present = renamed(source, sha256)
     # A lab's Hub namespace may still serve them under the first name.
     return present if present and weights_digest(open_model(source)) != sha256 else source

@@ -9,16 +9,16 @@ import torch
 
 from ..audit import Attack, Inputs
 from ..audit.figures import radius_text, share_text
+from ..audit.runs import default_eps, run_of
 from ..errors import CheckFailedError
-from ..models import open_model
-from ..models.base import DEFAULT_EPS
+from ..models import open_model, timm_name, weights_digest
 from ..models.value_range import unit_text
 from .options import add_model_and_data, print_warnings, radius
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_model_and_data(parser)
-    parser.add_argument("--eps", type=radius, default=DEFAULT_EPS, help="the radius (default: 36/255)")
+    parser.add_argument("--eps", type=radius, help="the radius (default: a run's own, else 36/255)")
     parser.add_argument(
         "--skip-certified", action="store_true", help="spare certified images from AutoAttack"
     )
@@ -33,8 +33,12 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int:
     model = open_model(args.model).requires_grad_(False).to("cuda" if torch.cuda.is_available() else "cpu")
-    inputs = Inputs(model, args.data, args.split, args.limit, args.skip_corrupt, labels=args.labels)
-    attack = Attack(model, args.eps, args.output, args.skip_certified)
+    trained = run_of(timm_name(args.model), weights_digest(model))
+    inputs = Inputs(
+        model, args.data, args.split, args.limit, args.skip_corrupt, labels=args.labels, run=trained
+    )
+    eps = default_eps(trained) if args.eps is None else args.eps
+    attack = Attack(model, eps, args.output, args.skip_certified)
     figures = attack.run(inputs)
     print_warnings(inputs)
     print(json.dumps(figures) if args.json else _describe(figures))
@@ -54,7 +58,8 @@ def _describe(figures: dict[str, Any]) -> str:
     )
     attacks = ", ".join(figures["attacks"])
     lines = [
-        f"{figures['images']:,} image(s) at l2 radius {radius_text(figures['eps'])}, under {attacks}",
+        f"Split '{figures['split']}': {figures['images']:,} image(s) "
+        f"at l2 radius {radius_text(figures['eps'])}, under {attacks}",
         f"certified {share_text(figures['vra'])} <= attacked {share_text(figures['robust'])}{clean}",
         f"broken certificates: {figures['broken_certificates']}",
     ]

@@ -12,8 +12,8 @@ from ..audit.figures import radius_text
 from ..audit.records import ImageRecord
 from ..audit.tally import is_weaker_in_its_file, resize_caveat
 from ..audit.writers import check_output
-from ..models.base import DEFAULT_EPS
-from .options import add_model_and_data, print_warnings, printable, radius, summary_lines
+from ..terminal import printable
+from .options import add_model_and_data, print_warnings, radius, summary_lines
 
 _MOST_LISTED = 20
 
@@ -24,7 +24,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--eps",
         type=lambda text: [radius(part) for part in text.split(",")],
         action="extend",
-        help="the radius (default: 36/255), or several: 36/255,72/255",
+        help="the radius (default: a run's own, else 36/255), or several: 36/255,72/255",
     )
     parser.add_argument("--output", metavar="FILE", type=Path, help="a .json certificate, or a .csv table")
 
@@ -32,17 +32,16 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> int:
     if args.output:
         check_output(args.output)
-    radii, weaker = args.eps or [DEFAULT_EPS], 0
     certification = Certification(
         args.model,
         args.data,
-        radii,
+        args.eps,
         split=args.split,
         limit=args.limit,
         skip_corrupt=args.skip_corrupt,
         labels=args.labels,
     )
-    header, listed = certification.header, list[ImageRecord]()
+    header, listed, weaker = certification.header, list[ImageRecord](), 0
 
     def images() -> Iterator[ImageRecord]:
         nonlocal weaker
@@ -50,7 +49,7 @@ def run(args: Namespace) -> int:
         for image in certification:
             if is_few:
                 listed.append(image)
-            weaker += is_weaker_in_its_file(image, radii)
+            weaker += is_weaker_in_its_file(image, certification.radii)
             yield image
 
     if args.output:
@@ -72,7 +71,7 @@ def run(args: Namespace) -> int:
     if unit := header.threat_model.unit:
         print(f"  {unit}")
     if args.output:
-        print(f"Wrote {printable(str(args.output))}")
+        print(f"Wrote {args.output}")
     return 0
 
 

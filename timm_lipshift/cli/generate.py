@@ -6,7 +6,7 @@ from dataclasses import fields
 from pathlib import Path
 
 from ..data.generation import Generation, generate
-from .options import add_labels, printable
+from .options import add_labels
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -45,5 +45,5 @@ def run(args: Namespace) -> int:
     if counts := generate(settings, args.output):
         fewest, most = min(counts.values()), max(counts.values())
         print(f"Kept {settings.count:,} model-labelled images, {fewest} to {most} a class")
-        print(f"Mix them in with: lipshift train --generated {printable(shlex.quote(str(args.output)))}")
+        print(f"Mix them in with: lipshift train --generated {shlex.quote(str(args.output))}")
     return 0

@@ -4,8 +4,11 @@ import argparse
 import sys
 from collections.abc import Sequence
 
+from torch import OutOfMemoryError
+
 from .. import __version__
 from ..errors import CertificationError, CheckFailedError, DivergenceError, InputError
+from ..terminal import guarded_output, printable
 from . import attack, certify, demo, export, generate, push, report, sweep, train, verify
 
 _COMMANDS = {
@@ -34,7 +37,7 @@ def parse(argv: Sequence[str] | None = None) -> argparse.Namespace:
     args, left_over = parser.parse_known_args(argv)
     if left_over:
         if "overrides" not in args or any(word.startswith("-") for word in left_over):
-            parser.error(f"unrecognized arguments: {' '.join(left_over)}")
+            parser.error(f"unrecognized arguments: {printable(' '.join(left_over))}")
         args.overrides += left_over
     return args
 
@@ -42,6 +45,11 @@ def parse(argv: Sequence[str] | None = None) -> argparse.Namespace:
 def main(argv: Sequence[str] | None = None) -> int:
     """Exit with 0 for success, 1 for a failed check and 2 for bad input."""
     args = parse(argv)
+    with guarded_output():
+        return _run(args)
+
+
+def _run(args: argparse.Namespace) -> int:
     try:
         return int(_COMMANDS[args.command].run(args))
     except (InputError, OSError) as error:
@@ -50,6 +58,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail(error, 1)
     except KeyboardInterrupt:
         return _fail("interrupted", 130)
+    except (MemoryError, RuntimeError) as error:
+        # On a CPU, torch has no error type for this.
+        if isinstance(error, MemoryError | OutOfMemoryError) or "can't allocate memory" in str(error):
+            return _fail("out of memory. Use smaller images, batches or models, or more accumulation", 2)
+        raise
 
 
 def _fail(message: object, status: int) -> int:

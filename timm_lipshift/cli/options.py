@@ -5,8 +5,9 @@ import sys
 from argparse import ArgumentParser, ArgumentTypeError
 
 from ..audit import Inputs
-from ..audit.figures import bound_text, radius_text, share_text
+from ..audit.figures import bound_text, interval_text, radius_text, share_text
 from ..audit.records import Summary
+from ..terminal import printable
 from ..training.config import parse_number
 
 
@@ -19,7 +20,7 @@ def add_model_and_data(parser: ArgumentParser) -> None:
     )
     add_labels(parser)
     parser.add_argument(
-        "--split", help="train, val, test, held-out or all (default: test, else val, else all)"
+        "--split", help="train, val, test, held-out or all (default: a run's held-out, else test, val or all)"
     )
     parser.add_argument("--limit", metavar="N", type=int, help="take a seeded sample of N images")
     parser.add_argument("--skip-corrupt", action="store_true", help="leave out files that cannot be read")
@@ -47,15 +48,12 @@ def radius(text: str) -> float:
     return value
 
 
-def printable(text: str) -> str:
-    """Keep a name from moving the cursor or recolouring the terminal."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
-
-
 def print_warnings(inputs: Inputs) -> None:
     """Call it after the pass, when the skipped files are known."""
     skipped = [f"Skipped {name}, which cannot be read" for name in inputs.samples.skipped]
-    for warning in filter(None, (inputs.samples.labels_from, *inputs.samples.warnings, *skipped)):
+    for warning in filter(
+        None, (inputs.samples.labels_from, *inputs.samples.warnings, *skipped, inputs.caveat())
+    ):
         print(printable(warning), file=sys.stderr)
 
 
@@ -70,4 +68,4 @@ def summary_lines(summary: Summary, lipschitz: float) -> list[str]:
 
 
 def _share(value: float, interval: list[float] | None) -> str:
-    return share_text(value) + (f" (95% interval {interval[0]:.1%} to {interval[1]:.1%})" if interval else "")
+    return share_text(value) + (f" (95% interval {interval_text(interval)})" if interval else "")

@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from ..audit.report import write_report
-from .options import add_labels, printable
+from .options import add_labels
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -20,5 +20,5 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int:
     write_report(args.sources, args.output, args.data, args.labels)
-    print(f"Wrote {printable(str(args.output))}")
+    print(f"Wrote {args.output}")
     return 0

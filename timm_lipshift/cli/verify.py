@@ -6,7 +6,8 @@ from pathlib import Path
 from ..audit import verify
 from ..audit.tally import count_weaker_in_their_files, resize_caveat
 from ..audit.verification import model_source
-from .options import add_labels, printable, summary_lines
+from ..terminal import printable
+from .options import add_labels, summary_lines
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -8,6 +8,7 @@ import torch
 
 from .. import __version__
 from ..audit import evaluate
+from ..audit.runs import place_of
 from ..data.label_choice import anchored
 from ..hub import export_model, load_model
 from ..models import weights_digest
@@ -38,6 +39,7 @@ def export_and_measure(trainer: Trainer) -> dict[str, Any]:
         "fine_tuned_from": progress.origin,
         "data": config.data.source,
         "labels": anchored(config.data.labels, config.data.source),
+        "data_path": place_of(config.data.source),
         "training_seconds": progress.seconds,
         "runtime": progress.choices,
         "versions": {"timm_lipshift": __version__, "timm": timm.__version__, "torch": str(torch.__version__)},

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from jinja2 import Environment, StrictUndefined
 
-from ..figures import bound_text, radius_text, share_text
+from ..figures import bound_text, interval_text, radius_text, share_text
 from ..writers import replacing, require_replaceable
 from .charts import Chart, Line
 from .subjects import Subject, load_subject
@@ -29,7 +29,12 @@ def write_report(
     environment = Environment(
         autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters |= {"percent": _percent, "bound": bound_text, "radius": radius_text}
+    environment.filters |= {
+        "percent": _percent,
+        "bound": bound_text,
+        "radius": radius_text,
+        "interval": interval_text,
+    }
     template = environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
     charts = [_radius_chart(subjects), _bound_chart(subjects), *_training_charts(subjects)]
     with replacing(Path(output)) as file:

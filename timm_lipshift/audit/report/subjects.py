@@ -2,7 +2,6 @@
 
 import base64
 import io
-import json
 import sys
 from collections import defaultdict
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from ...errors import InputError
 from ..certification import Certification
 from ..inputs import pixel_digest
 from ..records import CertificateFile, ImageRecord, read_certificate
+from ..runs import Run, read_run, run_of
 from ..tally import Tally, count_weaker_in_their_files, resize_caveat
 
 _SHOWN = 8
@@ -27,10 +27,14 @@ _THUMBNAIL = 96
 class Subject:
     title: str
     certificate: CertificateFile
-    history: list[dict[str, Any]]
+    run: Run | None
     is_recomputed: bool
     data: str
     labels: str | None = None
+
+    @property
+    def history(self) -> list[dict[str, Any]]:
+        return self.run.history if self.run else []
 
     @property
     def counted(self) -> list[ImageRecord]:
@@ -41,9 +45,13 @@ class Subject:
         ]
 
     @property
-    def caveat(self) -> str:
+    def caveats(self) -> list[str]:
+        data, summary = self.certificate.data, self.certificate.summary
         weaker = count_weaker_in_their_files(self.certificate)
-        return resize_caveat(weaker) if weaker else ""
+        found = [resize_caveat(weaker) if weaker else ""]
+        if self.run and summary.clean is not None:
+            found.append(self.run.caveat(data.source, data.split, None if data.limit else summary.images))
+        return [caveat for caveat in found if caveat]
 
     def share_beyond(self, radii: np.ndarray) -> np.ndarray:
         found = np.sort([image.radius for image in self.counted])
@@ -87,41 +95,28 @@ class Subject:
 def load_subject(path: Path, data: str | None, labels: str | None = None) -> Subject:
     """A run is certified afresh on its test split. A certificate is shown as it stands."""
     if path.is_dir():
-        results = _read_results(path)
-        if results is None:
+        run = read_run(path)
+        if run is None:
             raise InputError(f"{path} holds no finished run: its results.json is missing or damaged")
-        source = data or results["data"]
-        labels = labels or results.get("labels")
+        source = data or run.source
+        labels = labels or run.labels
         try:
             certification = Certification(
-                path, source, [results["eps"]], split=results["split"], skip_corrupt=True, labels=labels
+                path, source, [run.eps], split=run.split, skip_corrupt=True, labels=labels
             )
         except InputError as error:
             raise InputError(f"{error}\nIf the run's images have moved, name them with --data") from None
-        if not labels and "labels" not in results and (note := certification.inputs.samples.other_readings):
+        is_unrecorded = not labels and "labels" not in run.model_fields_set
+        if is_unrecorded and (note := certification.inputs.samples.other_readings):
             print(f"{path} does not record where its labels came from. {note}", file=sys.stderr)
-        return Subject(path.resolve().name, certification.in_memory(), results["history"], True, source)
+        return Subject(path.resolve().name, certification.in_memory(), run, True, source)
     certificate = read_certificate(path)
     classes = range(len(certificate.model.classes))
     used = {label for image in certificate.results for label in (image.label, image.true_label)}
     if not used <= {None, *classes} or not all(layer.lipschitz > 0 for layer in certificate.layers):
         raise InputError(f"{path} is damaged: a label is not one of its classes, or a bound is not positive")
-    prefix, _, folder = certificate.model.source.partition(":")
-    results = _read_results(Path(folder).parent) if prefix == "local-dir" else None
-    # The folder may have been trained anew since.
-    is_same_run = results and results["weights_sha256"] in (None, certificate.model.sha256)
-    history = results["history"] if results and is_same_run else []
-    return Subject(path.stem, certificate, history, False, data or certificate.data.source, labels)
-
-
-def _read_results(run: Path) -> dict[str, Any] | None:
-    try:
-        results = json.loads((run / "results.json").read_bytes())
-        required = {key: results[key] for key in ("data", "eps", "split", "history")}
-        required |= {key: results[key] for key in ("labels",) if key in results}
-        return required | {"weights_sha256": results.get("weights_sha256")}
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
+    run = run_of(certificate.model.source, certificate.model.sha256)
+    return Subject(path.stem, certificate, run, False, data or certificate.data.source, labels)
 
 
 def _data_url(pixels: np.ndarray) -> str:

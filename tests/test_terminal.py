@@ -1,0 +1,58 @@
+"""Names from files never steer the terminal."""
+
+import io
+import logging
+import sys
+from contextlib import redirect_stdout
+
+import pytest
+from PIL import Image
+from tiny_runs import tiny
+
+from timm_lipshift import InputError
+from timm_lipshift.cli import main
+from timm_lipshift.terminal import guarded_output, printable
+
+NAME = "a\x1b]0;title\x07\x9b2J\u202e"
+SHOWN = r"a\x1b]0;title\x07\x9b2J\u202e"
+
+
+def test_no_command_prints_a_control_from_a_name(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    data, run = f"data{NAME}", f"run{NAME}"
+    for index in range(10):
+        folder = tmp_path / data / f"{NAME}{index % 2}"
+        folder.mkdir(parents=True, exist_ok=True)
+        Image.new("L", (8, 8), index).save(folder / f"{NAME}{index}.png")
+    (folder / f"{NAME}.png").write_bytes(b"torn")
+    for command, status in [
+        (tiny(run, "--data", data), 2),
+        (tiny(run, "--data", data, "--skip-corrupt", "max_steps=1", "batch_size=4"), 0),
+        (["certify", run, data, "--split", "all", "--skip-corrupt", "--output", f"{NAME}.json"], 0),
+        (["verify", f"{NAME}.json"], 0),
+        (["report", f"{NAME}.json", "--output", f"{NAME}.html"], 0),
+        (["certify", run, data, "--split", "all"], 2),
+    ]:
+        assert main(command) == status
+        shown = "".join(capsys.readouterr())
+        assert SHOWN in shown and not set(shown) & set("\x1b\x07\x9b\u202e")
+    with pytest.raises(SystemExit):
+        main(["verify", "a", NAME])
+    assert SHOWN in capsys.readouterr().err
+
+
+def test_errors_and_logs_are_escaped_and_progress_bars_are_not(capsys):
+    assert str(InputError(f"{NAME}\r\nnext")) == f"{SHOWN}\\r\nnext"
+    with guarded_output():
+        logging.lastResort.handle(logging.makeLogRecord({"msg": f"{NAME}\r"}))
+        sys.stderr.write("\r50%")
+        sys.stderr.write("\x1b[A")
+    assert capsys.readouterr().err == f"{SHOWN}\\r\n\r50%\x1b[A"
+
+
+def test_ordinary_names_are_shown_as_they_are_where_the_terminal_can():
+    name = "naïve 猫 9.41\u202fAM a\u200cb"
+    assert printable(name) == name and printable("a\nb\udce9") == r"a\nb\udce9"
+    with redirect_stdout(stream := io.TextIOWrapper(io.BytesIO(), "ascii")), guarded_output():
+        print("猫", end="", flush=True)
+    assert stream.buffer.getvalue() == rb"\u732b"
