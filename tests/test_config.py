@@ -1,7 +1,8 @@
 import pytest
+import yaml
 
 from timm_lipshift import InputError
-from timm_lipshift.training import load_config, shipped_configs
+from timm_lipshift.training import TrainConfig, load_config, shipped_configs
 
 
 def from_text(tmp_path, text, encoding="utf-8"):
@@ -44,6 +45,17 @@ def test_overrides_are_typed_and_paths_stay_text():
         ("data.generated_count=5", "--generated PATH"),
         ("format_version=2", "upgrade"),
         ("epochs", "key=value"),
+        ("epochs=1:30", "epochs is '1:30'"),
+        ("eps=1:30.5", "eps is '1:30.5'"),
+        ("epochs=1e-1", "epochs is '1e-1'"),
+        ("epochs=1e999999999", "valid integer"),
+        ("data.flip=!!bool maybe", "not valid YAML"),
+        ("batch_size=10000000", "batch_size is 10000000.* 262144"),
+        ("accumulation=1e7", "accumulation is 10000000.* 262144"),
+        ("data.img_size=100000", "img_size is 100000.* 4096"),
+        ("model.widths=[64,1e6]", "widths is 1000000.* 16384"),
+        ("model.depths=[1e9]", "depths is 1000000000.* 256"),
+        ("runtime.threads=1e6", "threads is 1000000.* 1024"),
     ],
 )
 def test_a_wrong_key_or_value_is_named(override, message):
@@ -89,3 +101,20 @@ def test_there_is_a_recipe_for_each_model():
 
     for name in timm.list_models("lipshift*"):
         assert load_config(shipped_configs()[name]).model.name == name
+
+
+@pytest.mark.parametrize(
+    ("text", "count"),
+    [("0100", 100), ("089", 89), ("1e4", 10_000), ("2.5e+3", 2500), ("1_000", 1000), ("0x10", 16)],
+)
+def test_a_count_means_what_it_looks_like(tmp_path, text, count):
+    in_file = from_text(tmp_path, f"max_steps: {text}\nmodel:\n  widths: [{text}]")
+    assert in_file == load_config(TrainConfig(), [f"max_steps={text}", f"model.widths=[{text}]"])
+    assert (in_file.max_steps, in_file.model.widths) == (count, [count])
+
+
+@pytest.mark.parametrize("text", ["0100", "1:30", "0x10", "2024_01", "1.10", "no", "On", "2024-13-01", "1e4"])
+def test_text_stays_as_written(tmp_path, text):
+    config = from_text(tmp_path, f"data: {{source: {text}, flip: yes}}\nlog_with: [{text}]\neps: 010")
+    assert (config.data.source, config.log_with, config.data.flip, config.eps) == (text, [text], True, 10)
+    assert from_text(tmp_path, yaml.safe_dump(config.model_dump())) == config

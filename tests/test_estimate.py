@@ -1,8 +1,19 @@
 import pytest
 import torch
 from reference import SMALL, small_model
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from timm_lipshift.training import LipschitzEstimate, OrthogonalAdamW
+from timm_lipshift.data import ImageSet
+from timm_lipshift.training import (
+    LipschitzEstimate,
+    OrthogonalAdamW,
+    emma_loss,
+    load_config,
+    margin_loss,
+    trades_loss,
+)
+from timm_lipshift.training.objective import Objective
+from timm_lipshift.training.validation import validate
 
 
 @pytest.mark.parametrize("family", SMALL)
@@ -79,3 +90,38 @@ def test_other_groups_take_plain_adamw_steps_and_zero_gradients_move_nothing():
     OrthogonalAdamW(groups, lr=0.1).step()
     torch.optim.AdamW([theirs], lr=0.1).step()
     torch.testing.assert_close([ours, matrix], [theirs, torch.eye(3)])
+
+
+@pytest.mark.parametrize("loss", [emma_loss, margin_loss, trades_loss])
+def test_rows_give_the_loss_and_gradients_of_all_distances(model, loss):
+    estimate, x, labels = (
+        LipschitzEstimate(model).eval(),
+        torch.rand(5, 3, 8, 8),
+        torch.tensor([2, 0, 2, 3, 2]),
+    )
+    trunk, rows = estimate.by_rows()
+    distances = trunk * (rows.head[:, None] - rows.head).norm(dim=2)
+    values = [loss(model(x), labels, margins / 2, 0.3) for margins in (rows, distances, estimate()[1])]
+    found = [(value, *torch.autograd.grad(value, model.parameters(), retain_graph=True)) for value in values]
+    torch.testing.assert_close(found[1:], [found[0]] * 2, atol=1e-5, rtol=1e-4)
+
+
+class Largest(TorchDispatchMode):
+    values = 0
+
+    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+        result = operation(*arguments, **(options or {}))
+        self.values = max(self.values, result.numel() if isinstance(result, torch.Tensor) else 0)
+        return result
+
+
+def test_a_step_and_validation_build_nothing_of_the_classes_squared():
+    classes, config = 2000, load_config("lipshiftv2_pico")
+    model = small_model("lipshiftv2", num_classes=classes)
+    pixels = torch.randint(256, (classes, 3, 8, 8), dtype=torch.uint8)
+    images = ImageSet(pixels, torch.arange(classes), tuple(map(str, range(classes))))
+    with Largest() as largest:
+        objective = Objective(model, config)
+        objective(pixels[:8] / 255, images.labels[:8], 0.1).backward()
+        validate(model, objective.estimate, images, config, prove=False)
+    assert largest.values < classes**2 / 2

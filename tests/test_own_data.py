@@ -6,11 +6,12 @@ from functools import partial
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 from tiny_runs import assert_same_bits, before_step, results, tiny
 
 from timm_lipshift.cli import main
-from timm_lipshift.data import load_splits
+from timm_lipshift.data import ImageSet, Splits, load_splits
 from timm_lipshift.training import health, load_config, recipe, runtime
 from timm_lipshift.training.loop import Trainer
 
@@ -131,6 +132,7 @@ def test_a_collapsed_run_is_warned_of_once_and_before_its_end(tmp_path, capsys):
         ([100.0], 0.5, 0.4, 10, ["diverging"]),
         ([2.3], 0.05, 0.0, 10, []),
         ([2.3], 0.05, 0.0, 100, ["collapsed"]),
+        ([1.0], 0.05, 0.0, 100, []),
         ([1.0], 0.9, 0.0, 100, []),
         ([1.0], 0.9, 0.0, 400, ["uncertified"]),
     ],
@@ -138,3 +140,30 @@ def test_a_collapsed_run_is_warned_of_once_and_before_its_end(tmp_path, capsys):
 def test_symptoms(losses, clean, vra, step, expected):
     history = [{"loss": loss, "clean": clean, "vra": vra} for loss in losses]
     assert list(health.symptoms(history, step, 900, load_splits("digits"), PICO)) == expected
+
+
+@pytest.mark.parametrize(
+    ("validation", "loss", "step", "expected"),
+    [
+        (12, 0.7, 4, ""),
+        (12, 0.1, 12, ""),
+        (12, 0.7, 12, "learnt little in its 12 step(s)"),
+        (200, 0.1, 12, "fits its training images only"),
+    ],
+)
+def test_a_short_run_on_24_images_is_not_called_collapsed(validation, loss, step, expected):
+    train, held = (
+        ImageSet(torch.zeros(count, 1, 8, 8, dtype=torch.uint8), torch.arange(count) % 2, ("a", "b"))
+        for count in (24, validation)
+    )
+    history = [{"loss": loss, "clean": 0.5, "vra": 0.5}]
+    said = "".join(health.symptoms(history, step, 12, Splits(train, held, held, "test"), PICO).values())
+    assert expected in said and bool(said) == bool(expected) and "collapsed" not in said
+
+
+def test_results_drop_a_warning_that_the_run_outgrew(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(
+        health, "symptoms", lambda history, *_: {"slow": "A slow start"} if len(history) < 2 else {}
+    )
+    assert main(tiny(tmp_path)) == 0 and "A slow start" in capsys.readouterr().err
+    assert "A slow start" not in results(tmp_path)["warnings"]

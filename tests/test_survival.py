@@ -3,6 +3,7 @@
 import os
 import resource
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -15,7 +16,7 @@ import pytest
 import torch
 from tiny_runs import assert_same_bits, before_step, in_processes, losses, tiny
 
-from timm_lipshift import drafts
+from timm_lipshift import InputError, drafts
 from timm_lipshift.cli import main
 from timm_lipshift.data import load_splits
 from timm_lipshift.training import checkpoint
@@ -162,3 +163,32 @@ def test_resuming_with_other_images_names_the_difference(tmp_path, capsys):
 def test_resume_alone_needs_a_run(tmp_path, capsys):
     assert main(["train", "--output", str(tmp_path / "typo"), "--resume"]) == 2
     assert "nothing to resume" in capsys.readouterr().err and not (tmp_path / "typo").exists()
+
+
+@pytest.mark.parametrize(
+    "deleted", [["checkpoint"], ["checkpoint/*"], ["checkpoint", "model"], ["checkpoint", "results.json"]]
+)
+def test_a_finished_run_without_its_checkpoint_is_not_trained_over(tmp_path, unbroken, capsys, deleted):
+    output = shutil.copytree(unbroken, tmp_path / "run")
+    for path in [path for pattern in deleted for path in output.glob(pattern)]:
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+    def files():
+        return {path: path.read_bytes() for path in output.rglob("[!.]*") if path.is_file()}
+
+    before = files()
+    for command in (tiny(output, "--resume", "seed=1"), ["train", "--output", str(output), "--resume"]):
+        assert main(command) == 2 and "would overwrite" in capsys.readouterr().err
+    assert files() == before
+
+
+def test_a_checkpoint_with_any_changed_byte_is_refused(tmp_path, unbroken, capsys):
+    output = shutil.copytree(unbroken, tmp_path / "run")
+    path = checkpoint.checkpoint_path(output)
+    whole = path.read_bytes()
+    marked = [whole.index(mark) + len(mark) - 1 for mark in (b"sha256", rb'"step\": 6', b"modules.", b"F32")]
+    for place in (*marked, *range(0, len(whole), len(whole) // 40), len(whole) - 1):
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :])
+        with pytest.raises(InputError, match="damaged|has format"):
+            checkpoint.read_progress(output)
+    assert main(tiny(output, "--resume")) == 2 and "bytes have changed" in capsys.readouterr().err

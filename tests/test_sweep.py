@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -34,6 +35,17 @@ def test_a_sweep_tabulates_resumes_and_outlives_a_diverged_run(tmp_path, monkeyp
     np.savez("other.npz", image=np.zeros((40, 8, 8), np.uint8), label=np.arange(40) % 2)
     assert main(["sweep", "mine.yaml", "--data", "other.npz"]) == 2
     assert "not the images" in capsys.readouterr().err and kept.stat().st_mtime_ns == written
+
+    for folder in output.glob("*/checkpoint"):
+        shutil.rmtree(folder)
+    assert main(["sweep", "mine.yaml", "epochs=2"]) == 2 and "epochs was 1" in capsys.readouterr().err
+    assert main(["sweep", "mine.yaml", "--data", "other.npz"]) == 2 and kept.stat().st_mtime_ns == written
+
+
+def test_varied_values_are_read_as_their_keys_mean_them(tmp_path):
+    (tmp_path / "mine.yaml").write_text("config: demo\nvary: {seed: [010, 1e2], data.source: [007]}")
+    names = [run.name for run in load_sweep(tmp_path / "mine.yaml")]
+    assert names == ["seed=10,source=007", "seed=100,source=007"]
 
 
 @pytest.mark.parametrize(

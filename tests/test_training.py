@@ -189,6 +189,13 @@ def test_divergence_stops_the_run_and_keeps_the_last_checkpoint(tmp_path, monkey
         (["log_with=tensorbored"], "accelerate knows"),
         (["log_with=clearml"], "not installed"),
         (["data.crop_padding=8"], "crop_padding"),
+        (["batch_size=10000000"], "less than or equal to 262144"),
+        (["--config", "demo", "--data", "unread", "data.img_size=4096", "batch_size=1e5"], "Lower batch"),
+        (
+            ["data.img_size=64", "batch_size=262144", "model.widths=[16384,32]", "model.patch_size=1"],
+            "Lower batch",
+        ),
+        (["model.widths=[16384,16384]", "model.depths=[256,256]"], "narrower or shallower"),
     ],
 )
 def test_bad_input_gives_one_message_and_writes_nothing(tmp_path, capsys, arguments, message):
@@ -259,3 +266,8 @@ def test_a_mild_finish_covers_the_last_steps(tmp_path, monkeypatch, share, mild_
     monkeypatch.setattr(trainer.batches, "batch", lambda step, mild: asked.append(mild) or batch(step, mild))
     trainer.fit()
     assert asked == [False] * (8 - mild_steps) + [True] * mild_steps
+
+
+def test_running_out_of_memory_is_one_message(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(Trainer, "step", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    assert run(tmp_path) == 2 and "out of memory" in capsys.readouterr().err

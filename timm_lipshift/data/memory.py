@@ -22,11 +22,16 @@ def host_budget() -> float:
             if 0 <= float(text) <= math.inf:
                 return float(text) * 1e6
         raise InputError(f"{_VARIABLE} must be a number of megabytes, 0 or more, not {text!r}.")
+    return _SHARE * host_memory()
+
+
+def host_memory() -> float:
+    """Bytes of this machine or container, shared out among a launcher's processes."""
     total = psutil.virtual_memory().total
     for path in _CONTAINER_LIMITS:
         with suppress(OSError, ValueError):  # Absent, or "max".
             total = min(total, int(Path(path).read_text()))
-    return _SHARE * total / int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
+    return total / int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
 
 
 def fits_on(device: torch.device, size: int) -> bool:

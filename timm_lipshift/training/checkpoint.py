@@ -1,5 +1,6 @@
 """A run's state, as one safetensors file that is replaced whole."""
 
+import hashlib
 import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -11,7 +12,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..errors import InputError
-from .folder import replacing
+from ..models.loading import tensors_digest
+from .folder import CHECKPOINT, replacing
 from .runtime import Choices
 from .start import Origin
 
@@ -37,7 +39,7 @@ class Progress:
 
 
 def checkpoint_path(output: Path) -> Path:
-    return output / "checkpoint" / "state.safetensors"
+    return output / CHECKPOINT
 
 
 def save(output: Path, progress: Progress, modules: nn.Module, optimizer: Optimizer) -> None:
@@ -45,11 +47,14 @@ def save(output: Path, progress: Progress, modules: nn.Module, optimizer: Optimi
     for index, state in optimizer.state_dict()["state"].items():
         tensors |= {f"optimizer.{index}.{key}": value for key, value in state.items()}
     metadata = {"format_version": str(FORMAT), "progress": json.dumps(asdict(progress))}
+    tensors = {key: value.cpu().contiguous() for key, value in tensors.items()}
+    metadata["sha256"] = _checksum(tensors, metadata["progress"])
     with replacing(output, checkpoint_path(output)) as draft:
-        save_file({key: value.contiguous() for key, value in tensors.items()}, draft, metadata)
+        save_file(tensors, draft, metadata)
 
 
 def read_progress(output: Path) -> Progress:
+    """Give the progress, once the whole file has passed its checksum."""
     path = checkpoint_path(output)
     if not path.is_file():
         raise InputError(f"There is nothing to resume: {path} does not exist")
@@ -57,9 +62,13 @@ def read_progress(output: Path) -> Progress:
         with safe_open(path, "pt") as file:
             metadata = file.metadata()
         if metadata["format_version"] == str(FORMAT):
+            # The first checkpoints had no sum. A sum under a damaged name must not pass for one of those.
+            has_sum = metadata.keys() != {"format_version", "progress"}
+            if has_sum and metadata.get("sha256") != _checksum(load_file(path), metadata["progress"]):
+                raise ValueError("its bytes have changed since it was written")
             return Progress(**json.loads(metadata["progress"]))
     except (SafetensorError, KeyError, TypeError, ValueError) as error:
-        raise InputError(f"{path} is damaged, or not a checkpoint: {error}") from None
+        raise _damaged(path, error) from None
     raise InputError(f"{path} has format {metadata['format_version']!r}; upgrade timm-lipshift to resume it")
 
 
@@ -73,5 +82,19 @@ def restore(output: Path, modules: nn.Module, optimizer: Optimizer) -> None:
         else:
             index, _, key = key.partition(".")
             states.setdefault(int(index), {})[key] = tensor.clone()
-    modules.load_state_dict(weights)
+    try:
+        modules.load_state_dict(weights)
+    except RuntimeError as error:
+        raise _damaged(checkpoint_path(output), error) from None
     optimizer.load_state_dict({"state": states, "param_groups": optimizer.state_dict()["param_groups"]})
+
+
+def _checksum(tensors: dict[str, Tensor], progress: str) -> str:
+    return hashlib.sha256((tensors_digest(tensors) + progress).encode()).hexdigest()
+
+
+def _damaged(path: Path, error: Exception) -> InputError:
+    return InputError(
+        f"{path} is damaged, or not a checkpoint: {' '.join(str(error).split())}. "
+        "Put back a good copy, or start again in another --output"
+    )

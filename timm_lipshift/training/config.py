@@ -44,7 +44,13 @@ Rate = Annotated[float, BeforeValidator(_number), Field(ge=0, lt=1)]
 Count = Annotated[int, Field(ge=1)]
 Whole = Annotated[int, Field(ge=0)]
 Text = Annotated[str, Field(min_length=1)]
-Sides = Annotated[list[Count], BeforeValidator(_pair), Field(min_length=2, max_length=2)]
+# The upper limits lie far beyond any use, and catch a slip of the keyboard before any work.
+Side = Annotated[int, Field(ge=1, le=4096)]
+Width = Annotated[int, Field(ge=1, le=16_384)]
+Depth = Annotated[int, Field(ge=0, le=256)]
+Few = Annotated[int, Field(ge=1, le=1024)]
+Batch = Annotated[int, Field(ge=1, le=262_144)]
+Sides = Annotated[list[Side], BeforeValidator(_pair), Field(min_length=2, max_length=2)]
 
 
 class Section(BaseModel):
@@ -58,19 +64,19 @@ class ModelConfig(Section):
     """
 
     name: Text = "lipshiftv2_pico"
-    depths: list[Whole] | None = None
+    depths: Annotated[list[Depth], Field(max_length=12)] | None = None
     drop_rate: Rate | None = None
     drop_path_rate: Rate | None = None
-    embed_dim: Count | None = None
+    embed_dim: Width | None = None
     branch_scale: NonNegative | None = None
     conv_scale: NonNegative | None = None
-    widths: list[Count] | None = None
-    patch_size: Count | None = None
+    widths: list[Width] | None = None
+    patch_size: Side | None = None
     activation: Literal["abs", "maxmin"] | None = None
     shift_divisions: Annotated[int, Field(ge=4)] | None = None
     form: Literal["dense", "compact"] = "dense"
-    compact_widths: list[Count] | None = None
-    compact_depths: list[Count] | None = None
+    compact_widths: list[Width] | None = None
+    compact_depths: list[Few] | None = None
 
     def arguments(self) -> dict[str, Any]:
         return self.model_dump(
@@ -121,15 +127,15 @@ class OptimizerConfig(Section):
 
 
 class EstimateConfig(Section):
-    vectors: Count = 1
-    iterations: Count = 1
+    vectors: Few = 1
+    iterations: Few = 1
 
 
 class RuntimeConfig(Section):
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     compile: Literal["auto"] | bool = "auto"
     kernel: bool = True
-    threads: Count | None = None
+    threads: Few | None = None
 
 
 class TrainConfig(Section):
@@ -143,8 +149,8 @@ class TrainConfig(Section):
     eps: NonNegative = DEFAULT_EPS
     epochs: Count = 500
     max_steps: Count | None = None
-    batch_size: Count = 128
-    accumulation: Count = 1
+    batch_size: Batch = 128
+    accumulation: Batch = 1
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     prove_every: Whole = 0
     checkpoint_seconds: NonNegative | None = None

@@ -5,15 +5,13 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-import yaml
 from pydantic import ValidationError
 
 from ..errors import InputError
 from .config import TrainConfig
+from .yaml_values import is_text, parse, typed
 
 _MOST_BYTES = 64 * 1024
-_MOST_NESTING = 8
-_TEXT_KEYS = ("model.name", "data.source", "data.labels", "data.generated")
 _PACKAGE = Path(__file__).parent.parent
 
 
@@ -35,8 +33,8 @@ def load_config(source: str | Path | TrainConfig, overrides: Iterable[str] = ())
         key, equals, text = override.partition("=")
         if not equals:
             raise InputError(f"Expected key=value, such as optimizer.lr=1e-3; got {override!r}")
-        is_text = key in _TEXT_KEYS and text != "null"
-        values[key] = text if is_text else _parse(text, f"The value of {key}")
+        as_written = is_text(key) and text != "null"
+        values[key] = text if as_written else typed(key, parse(text, f"The value of {key}"))
     return _validate(values)
 
 
@@ -65,40 +63,11 @@ def read_values(source: str | Path, shipped: Mapping[str, Path]) -> dict[str, An
         raise InputError(f"No config file or shipped recipe is named {str(source)!r}. {hint}")
     if path.stat().st_size > _MOST_BYTES:
         raise InputError(f"{path} is too large for a config (over {_MOST_BYTES // 1024} KiB)")
-    values = _parse(path.read_bytes(), str(path))
+    values = parse(path.read_bytes(), str(path))
     if not isinstance(values, dict):
         raise InputError(f"{path} must hold `key: value` lines")
-    return flatten(values)
-
-
-class _Loader(yaml.SafeLoader):
-    """PyYAML lets the last of two equal keys win in silence."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                raise yaml.MarkedYAMLError(problem=f"{key.value!r} is set twice", problem_mark=key.start_mark)
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
-
-
-def _parse(text: str | bytes, what: str) -> Any:
-    try:
-        depth = 0
-        for event in yaml.parse(text, Loader=_Loader):
-            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-            if depth > _MOST_NESTING or isinstance(event, yaml.AliasEvent):
-                raise InputError(f"{what} uses YAML aliases, or nests deeper than {_MOST_NESTING} levels")
-        return yaml.load(text, Loader=_Loader)
-    except InputError:
-        raise
-    except yaml.reader.ReaderError:
-        raise InputError(f"{what} is not plain text; save it as UTF-8") from None
-    except (yaml.YAMLError, ValueError) as error:
-        mark = getattr(error, "problem_mark", None)
-        where = f", line {mark.line + 1}" if mark else ""
-        raise InputError(f"{what}{where} is not valid YAML: {getattr(error, 'problem', error)}") from None
+    # A sweep lists a key's values under `vary`.
+    return {key: typed(key.removeprefix("vary."), value) for key, value in flatten(values).items()}
 
 
 def _validate(values: dict[str, Any]) -> TrainConfig:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -20,6 +21,23 @@ _CONSTANT = (BatchCenter, ChannelCenter, MaxMin, PartialAbs, PixelNorm, Shift)
 _WARM_UP_ITERATIONS = 8
 
 
+@dataclass(frozen=True)
+class MarginRows:
+    """Stands in for the [K, K] constants of the logits' differences, and computes only the rows asked for."""
+
+    head: Tensor
+    scale: Tensor | float
+
+    def __getitem__(self, labels: Tensor) -> Tensor:
+        # Unlike indexing, this sums the gradients of repeated rows in a fixed order.
+        own, lengths = F.embedding(labels, self.head), self.head.square().sum(1)
+        squares = lengths + own.square().sum(1, keepdim=True) - 2 * own @ self.head.T
+        return self.scale * squares.scatter(1, labels[:, None], 0.0).clamp_min(1e-12).sqrt()
+
+    def __truediv__(self, divisor: Tensor | float) -> "MarginRows":
+        return MarginRows(self.head, self.scale / divisor)
+
+
 class LipschitzEstimate(nn.Module):
     """Estimate a model's Lipschitz constants by power iteration on the operators that the proof will bound.
 
@@ -34,7 +52,7 @@ class LipschitzEstimate(nn.Module):
         like, fixed = next(model.parameters()), set(orthogonal)
         self.linear, self.branches = nn.ModuleList(), nn.ModuleList()
         self.constant = 1.0
-        self._head_matrix = partial(_head_matrix, model)
+        self._head_matrix = partial(head_matrix, model)
         x = like.new_zeros(1, model.in_chans, *model.img_size)
         with strict_inference(model, like.device):
             for name, layer in model.trunk_steps():
@@ -54,26 +72,30 @@ class LipschitzEstimate(nn.Module):
                 x = layer(x)
         self.constant /= math.sqrt(x.shape[2] * x.shape[3])
         self.to(like)
-        self(_WARM_UP_ITERATIONS)
+        self.by_rows(_WARM_UP_ITERATIONS)
 
     def forward(self, iterations: int = 1) -> tuple[Tensor, Tensor]:
         """Estimate the constants of the pooled features, and of each difference of logits, [K, K]."""
+        trunk, margins = self.by_rows(iterations)
+        return trunk, margins[torch.arange(len(margins.head), device=trunk.device)]
+
+    def by_rows(self, iterations: int = 1) -> tuple[Tensor, MarginRows]:
+        """Estimate the same, at a cost that grows with K and not its square. The losses take either form."""
         head = self._head_matrix()
         trunk = head.new_full((), self.constant)
         for norm in self.linear:
             trunk = trunk * norm(iterations)
         for norm in self.branches:
             trunk = trunk * (1 + norm(iterations))
-        gram = head @ head.T
-        squares = gram.diagonal() + gram.diagonal()[:, None] - 2 * gram
-        return trunk, trunk * squares.clamp_min(1e-12).sqrt()
+        return trunk, MarginRows(head, trunk)
 
     def head_norm(self) -> Tensor:
         """Give the factor between the features' constant and the logits'."""
         return torch.linalg.matrix_norm(self._head_matrix(), 2)
 
 
-def _head_matrix(model: CertifiedModel) -> Tensor:
+def head_matrix(model: CertifiedModel) -> Tensor:
+    """Give the linear map from the pooled features to the logits."""
     norm, rows = model.head.norm, model.head.fc.unit_rows()  # type: ignore[operator]
     if isinstance(norm, CenterNorm):
         rows = rows * norm.weight * (rows.shape[1] / (rows.shape[1] - 1))

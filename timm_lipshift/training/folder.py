@@ -10,7 +10,9 @@ from safetensors import SafetensorError
 from ..drafts import drafting
 from ..errors import InputError
 
-_CONTENTS = ("config.yaml", "checkpoint", "model", "results.json")
+_RESULTS = ("model", "results.json")
+_CONTENTS = ("config.yaml", "checkpoint", *_RESULTS)
+CHECKPOINT = Path("checkpoint", "state.safetensors")
 
 
 def holds_run(output: Path) -> bool:
@@ -26,8 +28,11 @@ def check_usable(output: Path, resume: bool) -> None:
         raise InputError(
             f"{output} already holds a run. Continue it with --resume, or choose another --output"
         )
-    if not (output / "config.yaml").exists() and not (output / "checkpoint").exists():
-        raise InputError(f"There is nothing to resume: {output} has no checkpoint. Choose another --output")
+    if not (output / CHECKPOINT).exists() and any((output / name).exists() for name in _RESULTS):
+        raise InputError(
+            f"There is nothing to resume: {output} has no checkpoint, and starting again would overwrite its "
+            f"finished run. Choose another --output; to train that model further, add --model {output}"
+        )
 
 
 @contextmanager

@@ -200,7 +200,8 @@ class Trainer:
         progress.history.append(figures)
         found = health.symptoms(progress.history, progress.step, self.total_steps, self.splits, config)
         news = {kind: text for kind, text in found.items() if kind not in progress.warnings}
-        progress.warnings |= news
+        # The results keep only the trouble that the run ended in.
+        progress.warnings = found if progress.step == self.total_steps else progress.warnings | news
         self.save()
         for line in (describe(figures), *(f"Warning: {text}" for text in news.values())):
             tqdm.write(line, file=sys.stderr)

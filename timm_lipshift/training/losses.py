@@ -6,8 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .estimate import MarginRows
 
-def emma_loss(logits: Tensor, labels: Tensor, margin_lipschitz: Tensor, eps: float) -> Tensor:
+Margins = Tensor | MarginRows
+
+
+def emma_loss(logits: Tensor, labels: Tensor, margin_lipschitz: Margins, eps: float) -> Tensor:
     """Raise each rival logit by the image's present radius against it, up to eps (Hu et al. 2023)."""
     rates = _rival_rates(margin_lipschitz, labels)
     with torch.no_grad():
@@ -16,13 +20,13 @@ def emma_loss(logits: Tensor, labels: Tensor, margin_lipschitz: Tensor, eps: flo
     return F.cross_entropy(logits + radii * rates, labels)
 
 
-def margin_loss(logits: Tensor, labels: Tensor, margin_lipschitz: Tensor, eps: float) -> Tensor:
+def margin_loss(logits: Tensor, labels: Tensor, margin_lipschitz: Margins, eps: float) -> Tensor:
     """Raise each rival logit by all that a change of eps could gain it (Tsuzuku et al. 2018)."""
     return F.cross_entropy(logits + eps * _rival_rates(margin_lipschitz, labels), labels)
 
 
 def trades_loss(
-    logits: Tensor, labels: Tensor, margin_lipschitz: Tensor, eps: float, weight: float = 1.0
+    logits: Tensor, labels: Tensor, margin_lipschitz: Margins, eps: float, weight: float = 1.0
 ) -> Tensor:
     """Cross-entropy plus the divergence that GloRo's "cannot certify" logit causes (Leino et al. 2021)."""
     # One more logit scales all other probabilities alike, so the divergence is the log of that factor.
@@ -30,12 +34,12 @@ def trades_loss(
     return F.cross_entropy(logits, labels) + weight * divergence.mean()
 
 
-def cannot_certify_logit(logits: Tensor, margin_lipschitz: Tensor, eps: float) -> Tensor:
+def cannot_certify_logit(logits: Tensor, margin_lipschitz: Margins, eps: float) -> Tensor:
     """Give the highest that a rival of the predicted class could rise to within eps."""
     predicted = logits.argmax(1)
     raised = logits + eps * margin_lipschitz[predicted]
     return raised.scatter(1, predicted[:, None], -math.inf).amax(1)
 
 
-def _rival_rates(margin_lipschitz: Tensor, labels: Tensor) -> Tensor:
+def _rival_rates(margin_lipschitz: Margins, labels: Tensor) -> Tensor:
     return margin_lipschitz[labels].scatter(1, labels[:, None], 0.0)

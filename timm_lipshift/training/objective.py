@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from ..models import CertifiedModel
 from .config import LossConfig, TrainConfig
-from .estimate import LipschitzEstimate
+from .estimate import LipschitzEstimate, MarginRows
 from .losses import emma_loss, margin_loss, trades_loss
 from .optimizer import orthogonal_weights
 
@@ -24,7 +24,7 @@ class Objective(nn.Module):
         # Margins are small differences of logits, which half precision would blur.
         with torch.autocast(images.device.type, enabled=False):
             logits = self.model.forward_head(features.float())
-            trunk, margins = self.estimate(self.config.estimate.iterations)
+            trunk, margins = self.estimate.by_rows(self.config.estimate.iterations)
             loss = self.config.loss
             logits, margins = tempered(logits, margins, trunk, loss)
             if loss.name == "trades":
@@ -33,8 +33,8 @@ class Objective(nn.Module):
 
 
 def tempered(
-    logits: Tensor, margins: Tensor, trunk: Tensor | float, loss: LossConfig
-) -> tuple[Tensor, Tensor]:
+    logits: Tensor, margins: MarginRows, trunk: Tensor | float, loss: LossConfig
+) -> tuple[Tensor, MarginRows]:
     """A temperature is in units of the features' constant, so that scaling the network cannot undo it."""
     if loss.temperature is None:
         return logits, margins

@@ -22,8 +22,9 @@ _FREE = (
 _MOST_SHOWN = 4
 
 
-def check_same_settings(config: TrainConfig, earlier: Progress) -> None:
-    if changes := _changes(_settings(earlier.config), _settings(config.model_dump())):
+def check_same_settings(config: TrainConfig, earlier: Progress | TrainConfig) -> None:
+    before = earlier.config if isinstance(earlier, Progress) else earlier.model_dump()
+    if changes := _changes(_settings(before), _settings(config.model_dump())):
         raise InputError(f"Cannot resume with other settings: {'; '.join(changes)}")
 
 

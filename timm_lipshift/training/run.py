@@ -11,7 +11,8 @@ import yaml
 
 from ..data import GeneratedSet
 from ..models.value_range import as_value_range, unit_text
-from . import checkpoint, folder, images, recipe, runtime, start
+from ..terminal import printable_lines
+from . import checkpoint, folder, images, limits, recipe, runtime, start
 from .checkpoint import Progress
 from .config import TrainConfig
 from .config_files import flatten
@@ -79,6 +80,8 @@ def prepare(
 
         if keep is None or earlier:
             trained_size = origin["input_size"] if origin else source.input_size if source else None
+            if config.data.img_size and config.model.form == "dense" and not (source or origin):
+                limits.check_before_reading(config, team.size)
             splits = images.read_splits(config.data, trained_size)
         else:
             config, splits, remarks = recipe.choose(config, keep, source, team.size)
@@ -94,6 +97,7 @@ def prepare(
 
         torch.manual_seed(config.seed)
         origin = start.origin_of(source, splits.train, config.model) if source else origin
+        limits.check_memory(config, start.create(config.model, splits.train, origin, "meta"), team.size)
         model = start.create(config.model, splits.train, origin)
         model.value_range = as_value_range(config.data.value_range)
         if source and origin:
@@ -120,7 +124,7 @@ def _begin(trainer: Trainer) -> None:
     if not trainer.progress.step:  # from here on a resumed run needs neither the starting model nor `auto`
         trainer.save()
     warnings = [f"Warning: {warning}" for warning in trainer.splits.warnings]
-    print(*warnings, *trainer.notes, *_summary(trainer), sep="\n", file=sys.stderr)
+    print(printable_lines("\n".join([*warnings, *trainer.notes, *_summary(trainer)])), file=sys.stderr)
     trainer.accelerator.init_trackers(
         "lipshift", {key: str(value) for key, value in flatten(config.model_dump()).items()}
     )

@@ -200,9 +200,8 @@ def _aim_head_at_class_means(model: CertifiedModel, images: ImageSet) -> None:
     features = torch.cat(
         [model.forward_head(model.forward_features(images.images[part] / 255), True) for part in parts]
     )
-    members_of = F.one_hot(images.labels[chosen], len(images.classes)).T.float()
-    centre = features.mean(0)
-    rows = F.normalize(members_of @ (features - centre), dim=1)
+    centre, sums = features.mean(0), features.new_zeros(len(images.classes), features.shape[1])
+    rows = F.normalize(sums.index_add_(0, images.labels[chosen], features - centre), dim=1)
     weight, bias = model.get_parameter("head.fc.weight"), model.get_parameter("head.fc.bias")
     known = rows.norm(dim=1) > 0.5  # a class without images, or just like the rest, keeps its random row
     weight[known] = rows[known]

@@ -69,6 +69,8 @@ def run_sweep(runs: list[SweepRun], output: str | Path) -> str:
     for run in runs:
         if checkpoint.checkpoint_path(output / run.name).exists():
             check_same_settings(run.config, checkpoint.read_progress(output / run.name))
+        elif (output / run.name / "results.json").exists():
+            check_same_settings(run.config, load_config(output / run.name / "config.yaml"))
     for number, run in enumerate(runs, 1):
         place = output / run.name
         print(f"Run {number} of {len(runs)}: {run.name}", file=sys.stderr)

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 
 from ..audit import evaluate
-from ..audit.evaluation import predict
+from ..audit.evaluation import predictions
 from ..audit.figures import bound_text, share_text
 from ..data import ImageSet
 from ..models import CertifiedModel
 from .config import TrainConfig
-from .estimate import LipschitzEstimate
+from .estimate import LipschitzEstimate, MarginRows, head_matrix
 from .losses import cannot_certify_logit, trades_loss
 from .objective import tempered
 
@@ -22,24 +22,29 @@ def validate(
     model: CertifiedModel, estimate: LipschitzEstimate, images: ImageSet, config: TrainConfig, prove: bool
 ) -> dict[str, Any]:
     """Give clean accuracy, VRA, the TRADES loss and the bound, and say whether they are proven."""
-    trunk, margins = (value.cpu() for value in estimate.eval()(_ITERATIONS))
+    trunk = estimate.eval().by_rows(_ITERATIONS)[0].cpu()
     estimate.train()
-    figures: dict[str, Any] = {"proven": prove, "lipschitz": float(trunk * estimate.head_norm().cpu())}
-    if prove:
-        figures["lipschitz"], margins = model.lipschitz_constant(), model.margin_lipschitz().float()
-    if len(images):
-        logits = predict(model, images)
-        correct = logits.argmax(1) == images.labels
-        robust = logits.amax(1) > cannot_certify_logit(logits, margins, config.eps)
-        logits, margins = tempered(logits, margins, trunk, config.loss)
-        figures |= {
-            "clean": int(correct.sum()) / len(images),
-            "vra": evaluate(model, images, config.eps)["vra"]
-            if prove
-            else int((correct & robust).sum()) / len(images),
-            "trades_loss": float(trades_loss(logits, images.labels, margins, config.eps)),
-        }
-    return figures
+    head = head_matrix(model).cpu()
+    head_norm = torch.linalg.matrix_norm(head, 2)
+    bound = model.lipschitz_constant() if prove else float(trunk * head_norm)
+    figures: dict[str, Any] = {"proven": prove, "lipschitz": bound}
+    if not len(images):
+        return figures
+    margins = MarginRows(head, bound / head_norm if prove else trunk)
+    correct, certified, loss, extremes = 0, 0, 0.0, []
+    for logits, labels in predictions(model, images):
+        right = logits.argmax(1) == labels
+        correct += int(right.sum())
+        certified += int((right & (logits.amax(1) > cannot_certify_logit(logits, margins, config.eps))).sum())
+        extremes += logits.aminmax(dim=0)
+        logits, rates = tempered(logits, margins, trunk, config.loss)
+        loss += float(trades_loss(logits, labels, rates, config.eps)) * len(labels)
+    return figures | {
+        "clean": correct / len(images),
+        "vra": evaluate(model, images, config.eps)["vra"] if prove else certified / len(images),
+        "trades_loss": loss / len(images),
+        "ignores_images": all(torch.allclose(logits, extremes[0], atol=1e-6) for logits in extremes),
+    }
 
 
 def describe(figures: dict[str, Any]) -> str:

@@ -1,0 +1,55 @@
+"""Refuse a run that cannot fit in memory, before it takes any."""
+
+import math
+from typing import cast
+
+import timm
+import torch
+
+from ..data.memory import host_memory
+from ..errors import InputError
+from ..models import CertifiedModel
+from . import runtime
+from .config import TrainConfig
+
+# The least that a step takes: a weight, its gradient and one moment in float32; a block's input and its
+# activation's in half precision; and float32 pixels and logits.
+_BYTES_PER_WEIGHT, _BYTES_PER_VALUE = 12, 4
+
+
+def check_before_reading(config: TrainConfig, processes: int) -> None:
+    """Large images take long to read, so first try the least that they can be: grey, and of two classes."""
+    arguments = {"in_chans": 1, "num_classes": 2, "img_size": config.data.img_size, "device": "meta"}
+    sketch = timm.create_model(config.model.name, **config.model.arguments(), **arguments)
+    check_memory(config, cast(CertifiedModel, sketch), processes)
+
+
+def check_memory(config: TrainConfig, sketch: CertifiedModel, processes: int) -> None:
+    """`sketch` may be on the meta device. The count errs low, so that no run that fits is refused."""
+    on_cpu = runtime.device_type() == "cpu"
+    memory = host_memory() if on_cpu else torch.cuda.get_device_properties().total_memory
+    has = f"and this {'machine' if on_cpu else 'GPU'} has {memory / 1e9:,.1f} GB for each process"
+    weights = sum(weight.numel() for weight in sketch.parameters())
+    for_weights = _BYTES_PER_WEIGHT * weights
+    if for_weights > memory:
+        raise InputError(
+            f"Training {weights:,} parameters takes at least {for_weights / 1e9:,.1f} GB, {has}. "
+            "Choose a narrower or shallower model"
+        )
+    images, pixels = config.batch_size / processes, sketch.in_chans * math.prod(sketch.img_size)
+    values = images * (pixels + _kept_values(sketch) / config.accumulation)
+    if (needed := for_weights + _BYTES_PER_VALUE * values) > memory:
+        raise InputError(
+            f"A batch of {config.batch_size:,} images of {'x'.join(map(str, sketch.img_size))} "
+            f"takes at least {needed / 1e9:,.1f} GB, {has}. "
+            "Lower batch_size or data.img_size, or raise accumulation"
+        )
+
+
+def _kept_values(model: CertifiedModel) -> float:
+    """Count the outputs of the blocks for one image, which wait for the backward pass."""
+    area, levels = math.prod(model.img_size), cast(list[dict[str, int]], model.feature_info)
+    return model.num_classes + sum(
+        len(list(stage.children())) * level["num_chs"] * area / level["reduction"] ** 2
+        for stage, level in zip(model.stages, levels, strict=True)
+    )
