@@ -3,12 +3,15 @@
 import copy
 import math
 import pickle
+import warnings
 
 import numpy as np
 import pytest
+import timm
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 from reference import SMALL, ideal_radius, jacobian, norm, small_model
 
 from timm_lipshift import CertificationError
@@ -234,6 +237,15 @@ def test_each_input_size_has_its_own_proof(model, x):
     for size in [0, (1, 8, 8), (8,), (8.0, 8.0), (1, 3, 8, 8)]:
         with pytest.raises(CertificationError):
             model.lipschitz_constant(size)
+
+
+def test_another_size_warns_and_names_a_call_that_ends_the_warning():
+    model = small_model("lipshiftv2", img_size=32)
+    with pytest.warns(UserWarning, match="are 16x12, and the model is made for 32x32") as caught:
+        model.certify(torch.rand(3, 16, 12))
+    transform = eval(str(caught[0].message).partition("Resize with ")[2], {"timm": timm, "model": model})
+    with warnings.catch_warnings(action="error"):
+        model.certify(transform(Image.new("RGB", (12, 16))))
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

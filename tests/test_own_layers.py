@@ -1,5 +1,6 @@
 """Layers that users write, with state that PyTorch does not register."""
 
+import threading
 from copy import deepcopy
 
 import numpy as np
@@ -9,8 +10,7 @@ from reference import small_model
 
 from timm_lipshift import CertificationError
 from timm_lipshift.bounds import WorstCase
-from timm_lipshift.layers import LayerBound, LipschitzLayer, MaxMin, provable
-from timm_lipshift.layers.cache import remembered
+from timm_lipshift.layers import LayerBound, LipschitzLayer, LipschitzSequential, MaxMin, provable
 
 
 @provable
@@ -50,9 +50,61 @@ def test_modules_in_a_plain_container_are_refused():
         layer.lipschitz_constant((2, 1, 1))
 
 
-def test_plain_settings_keep_their_proof():
-    layer, calls = MaxMin(), []
-    layer.note = {"sides": (1, 2.5), "name": None}
-    for _ in range(2):
-        remembered(layer, "layer", "key", calls.append)
-    assert calls == ["key"]
+def test_plain_settings_keep_their_proof(model):
+    model.head.note = {"sides": (1, 2.5), "name": None}
+    assert model.frozen_view() is model.frozen_view()
+
+
+def test_a_class_attribute_that_prove_reads_is_followed(model):
+    @provable
+    class Louder(LipschitzLayer):
+        gain = 1.0
+
+        def forward(self, x):
+            return self.gain * x
+
+        def prove(self, size):
+            return LayerBound(self.gain, "scale", size)
+
+    model.stem.append(Louder())
+    before = model.lipschitz_constant()
+    Louder.gain = 64.0
+    assert model.lipschitz_constant() == pytest.approx(64 * before)
+
+
+def test_what_cannot_be_copied_does_not_stop_a_proof():
+    layer = Scale(np.full(1, 2.0))
+    layer.lock = threading.Lock()
+    assert layer.lipschitz_constant((2, 1, 1)) == 2
+
+
+@provable
+class Crop(LipschitzLayer):
+    """It claims to keep its size, so the pooling after it would be credited with too many positions."""
+
+    def __init__(self, when):
+        super().__init__()
+        self.when = when
+
+    def forward(self, x):
+        return x[:, :, :1, :1] if self.when(x) else x
+
+    def prove(self, size):
+        return LayerBound(1.0, "crop", size)
+
+
+def test_a_wrong_output_size_gets_no_bound(model):
+    model.stages.append(Crop(lambda _: True))
+    for call in (
+        model.lipschitz_constant,
+        lambda: LipschitzSequential(model.stages[-1]).layer_bounds((2, 2, 2)),
+    ):
+        with pytest.raises(CertificationError, match=r"Crop.*output_size"):
+            call()
+
+
+@pytest.mark.parametrize("exact", [False, True])
+def test_an_output_size_that_is_wrong_for_real_images_gets_no_certificate(model, exact):
+    model.stages.append(Crop(torch.any))
+    with pytest.raises(CertificationError, match=r"stages\.2.*output_size"):
+        model.certify(torch.rand(2, 3, 8, 8), exact=exact)

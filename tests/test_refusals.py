@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 from timm_lipshift import CertificationError, LipShiFT
-from timm_lipshift.layers import CenterNorm, MaxMin, NormalizedHead, PixelNorm
+from timm_lipshift.layers import CenterNorm, LipschitzSequential, MaxMin, NormalizedHead, PixelNorm, provable
 
 
 def assert_refused(model, message):
@@ -102,6 +102,40 @@ def test_a_subclass_with_its_own_forward():
             return super().forward(10 * x)
 
     assert_refused(Mine(embed_dim=12, depths=(1,)), "Mine")
+
+
+def overriding(cls, method):
+    def louder(self, *args, **kwargs):
+        return getattr(cls, method)(self, *args, **kwargs) * 10
+
+    return provable(type("Mine", (cls,), {method: louder}))
+
+
+@pytest.mark.parametrize("method", ["forward", "forward_features", "forward_head", "__call__", "trunk_steps"])
+def test_a_provable_subclass_of_a_model_that_runs_otherwise(method):
+    assert_refused(overriding(LipShiFT, method)(embed_dim=12, depths=(1,)), f"Mine.*overrides '{method}'")
+
+
+@pytest.mark.parametrize(
+    ("path", "cls", "method", "arguments"),
+    [
+        ("stages.1", LipschitzSequential, "forward", ()),
+        ("stem", LipschitzSequential, "__iter__", ()),
+        ("head", NormalizedHead, "forward", (24, 4)),
+        ("stem.drop", nn.Dropout, "forward", ()),
+        ("stem.pixels", PixelNorm, "forward", ()),
+        ("stem.pixels", PixelNorm, "__call__", ()),
+        ("stem.pixels", CenterNorm, "linear_part", (3,)),
+    ],
+)
+def test_a_provable_subclass_of_a_part_that_runs_otherwise(proven, path, cls, method, arguments):
+    proven.set_submodule(path, overriding(cls, method)(*arguments))
+    assert_refused(proven, f"'{path}' .Mine")
+
+
+def test_a_provable_subclass_that_only_adds_is_certified():
+    mine = provable(type("Mine", (LipShiFT,), {"describe": lambda _: "mine"}))
+    assert mine(embed_dim=12, depths=(1,), img_size=8).certify(torch.rand(3, 8, 8)).radius > 0
 
 
 @pytest.mark.parametrize(

@@ -25,6 +25,13 @@ def convolution_method(channels: int, height: int, width: int) -> Literal["bande
     return "banded" if pixels <= _ALWAYS_BANDED_PIXELS or affordable else "frequency"
 
 
+def frequency_flops(channels: int, height: int, width: int) -> float:
+    """Count the operations that grow with the map: for each frequency, a Gram matrix and its factor."""
+    if convolution_method(channels, height, width) == "banded":
+        return 0.0
+    return (height + 1) * ((width + 1) // 2 + 1) * 19.0 * channels**3
+
+
 def convolution_norm(kernel: Enclosure, height: int, width: int) -> float:
     """Bound the norm of a zero-padded convolution, with an [out, in, 3, 3] kernel, on a map."""
     return convolution_bound(kernel, height, width)[0]

@@ -9,6 +9,9 @@ from torch import Tensor
 from .arithmetic import eigenvalue_bound, frobenius_up, gamma, rescaled, round_up
 from .enclosure import Enclosure
 
+_MOST_TABULATED_ROWS = 256
+_CLOSE = 2.0**-12  # of two rows' squared lengths; above it, cancellation leaves nine digits
+
 
 def matrix_norm(matrix: Enclosure) -> float:
     """Bound the largest singular value of a matrix, to about nine digits."""
@@ -51,9 +54,43 @@ def _is_below(gram: Tensor, shift: float) -> bool:
 
 def row_distances(matrix: Enclosure) -> Tensor:
     """Bound the l2 distance between each pair of rows."""
-    unit, scale = rescaled(matrix.value)
-    # Expanding the square into a matrix product would cancel for rows that nearly agree.
-    distances = torch.cdist(unit, unit, compute_mode="donot_use_mm_for_euclid_dist")
-    underflow = 2.0**-500
-    upper = ((distances + underflow) * scale + 2 * matrix.error_norm()) * (1 + gamma(unit.shape[1] + 8))
-    return upper.nextafter(upper.new_tensor(math.inf)).fill_diagonal_(0)
+    return RowDistances(matrix).from_rows(torch.arange(len(matrix.value), device="cpu"))
+
+
+class RowDistances:
+    """Bounds on the l2 distances between a matrix's rows. Of many rows, only those asked for are computed."""
+
+    def __init__(self, matrix: Enclosure) -> None:
+        self._unit, self._scale = rescaled(matrix.value)
+        self._error, self._squares = matrix.error_norm(), self._unit.square().sum(1)
+        self.largest = float(self._raised(3 * self._squares.max().sqrt()))
+        """No bound exceeds this."""
+        few = len(self._unit) <= _MOST_TABULATED_ROWS
+        self._table = self._raised(self._directly(self._unit)).fill_diagonal_(0) if few else None
+
+    def __len__(self) -> int:
+        return len(self._unit)
+
+    def from_rows(self, rows: Tensor) -> Tensor:
+        """Bound the distance from each of N rows to each of all K: [N, K]."""
+        if self._table is not None:
+            return self._table[rows]
+        chosen, own = self._unit[rows], rows[:, None]
+        lengths = self._squares[own] + self._squares
+        squares = lengths - 2 * (chosen @ self._unit.T)
+        distances = (squares + 2 * gamma(chosen.shape[1] + 4) * lengths).clamp_min(0).sqrt()
+        if not torch.compiler.is_compiling():  # a graph cannot branch, and is only looser for it
+            close = (squares < _CLOSE * lengths).scatter_(1, own, False).any(1)
+            distances[close] = self._directly(chosen[close])
+        return self._raised(distances).scatter(1, own, 0.0)
+
+    def _directly(self, chosen: Tensor) -> Tensor:
+        """Slower than a matrix product, which cancels for rows that nearly agree."""
+        return torch.cdist(chosen, self._unit, compute_mode="donot_use_mm_for_euclid_dist")
+
+    def _raised(self, distances: Tensor) -> Tensor:
+        """The spare roundings cover this formula's own."""
+        underflow = 2.0**-500
+        return ((distances + underflow) * self._scale + 2 * self._error) * (
+            1 + gamma(self._unit.shape[1] + 8)
+        )

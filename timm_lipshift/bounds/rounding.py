@@ -62,9 +62,10 @@ class Rounding:
         slope, floor = self.slope + _UNIT_ROUNDOFF * gain, self.floor + _UNIT_ROUNDOFF * self.offset
         return Rounding(gain, self.offset, slope, floor, self.peak + 1)
 
-    def room(self, norms: Tensor) -> Tensor:
-        """Say by how much inputs of these norms may grow before anything could overflow."""
-        return SAFE_MAGNITUDE / max(self.peak, 1) - norms.clamp_min(1)
+    @property
+    def ceiling(self) -> float:
+        """Nothing can overflow on inputs below this norm, if it is 1 or more."""
+        return SAFE_MAGNITUDE / max(self.peak, 1)
 
 
 def biased_terms(matrix: Tensor) -> int:

@@ -47,6 +47,7 @@ class WorstCase:
         """Bound `x + f(x)`, where this bounds f."""
         return WorstCase(self.roundings + 1, self.gain + 1, self.offset)
 
-    def room(self, norms: Tensor) -> Tensor:
-        """Say by how much inputs of these norms may grow before anything could overflow."""
-        return SAFE_NORM - norms
+    @property
+    def ceiling(self) -> float:
+        """Nothing can overflow on inputs below this norm."""
+        return SAFE_NORM

@@ -6,6 +6,7 @@ import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from typing import TYPE_CHECKING
 
 import torch
@@ -36,8 +37,8 @@ class _Certifying(nn.Module):
             for layer in certifier.layers
         ]
         self.certifier = certifier
-        self.layers = nn.ModuleList([*certifier.layers, certifier.head])
-        self.training = self.layers.training = False  # `eval()` would change the caller's model
+        self.layers = nn.ModuleList(certifier.layers)
+        self.eval()
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         logits, norms = self.certifier.run(pixels, wide=True)
@@ -58,7 +59,8 @@ def build_graph(model: CertifiedModel) -> "ModelProto":
             f"Only float32 models are exported, and this one holds {min(dtypes)}. Pass model.float()"
         )
     size = (model.in_chans, *model.img_size)
-    graph = _Certifying(Certifier(model.trunk_steps(), model.head, size))
+    # The tracer swaps out weights while it runs, so it gets layers that no other call shares.
+    graph = _Certifying(deepcopy(model.frozen_view().certifier(size)))
     if sum(tensor.nbytes for tensor in graph.state_dict().values()) > _MOST_BYTES:
         raise InputError("This model's weights do not fit in one ONNX file, which holds 2 GB")
     with strict_inference(model, torch.device("cpu")), _quiet_exporter():

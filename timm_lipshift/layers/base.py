@@ -5,12 +5,14 @@ from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from ..bounds import Enclosure, Rounding, WorstCase
 from ..errors import CertificationError
-from .audit import register
-from .cache import remembered
+from .audit import audit, register
+from .cache import Frozen, freeze
+from .limits import require_affordable_work
 
 Size = tuple[int, ...]
 """One sample's shape: (channels, height, width), or (features,) after pooling."""
@@ -52,11 +54,49 @@ class LipschitzLayer(nn.Module):
 
     def proven(self, name: str, size: Size) -> LayerBound:
         """Give `prove(size)` under the layer's name: audited, and remembered while the layer is unchanged."""
-        if len(size) not in self.input_ranks:  # forward would broadcast, and so escape the bound
+        audit(self, name)
+        steps = freeze([(name, self)])
+        require_affordable_work(work_of(steps[0][1], size), size)
+        return proof_of(*steps[0], size)
+
+    def frequency_work(self, size: Size) -> float:
+        """Count the operations that proving this layer frequency by frequency takes, if it keeps its size."""
+        return 0.0
+
+    def unread_weights(self) -> tuple[Tensor, ...]:
+        """List weights whose values cannot reach the output in eval mode. Only built-in layers are asked."""
+        return ()
+
+
+def work_of(frozen: Frozen, size: Size) -> float:
+    return frozen.module.frequency_work(size) if frozen.built_in and len(size) == 3 else 0.0
+
+
+def proof_of(name: str, frozen: Frozen, size: Size) -> LayerBound:
+    """Prove a frozen layer, and check what it states as far as that can be done."""
+
+    def prove(layer: LipschitzLayer) -> LayerBound:
+        if len(size) not in layer.input_ranks:  # forward would broadcast, and so escape the bound
+            raise CertificationError(f"it does not take inputs of size {size}")
+        bound = layer.prove(size)
+        if bound.lipschitz < 0:
+            raise CertificationError(f"its `prove` gives a negative constant, {bound.lipschitz}")
+        stated = tuple(bound.output_size)
+        if not frozen.built_in and (found := _output_shape(frozen, size)) != (2, *stated):
             raise CertificationError(
-                f"Cannot certify '{name}' ({type(self).__name__}) on inputs of size {size}"
+                f"its `prove` states an output_size of {stated}, but a batch of 2 leaves it as {found}"
             )
-        return replace(remembered(self, name, size, self.prove), name=name)
+        return replace(bound, output_size=stated)
+
+    return replace(frozen.derived(name, ("bound", size), prove), name=name)
+
+
+def _output_shape(frozen: Frozen, size: Size) -> Size:
+    like = next(iter(frozen.floating_weights()), torch.empty(0))
+    try:
+        return tuple(frozen.module(like.new_zeros(2, *size)).shape)
+    except RuntimeError as error:
+        raise CertificationError(f"it fails on inputs of size {size}: {error}") from error
 
 
 def as_size(size: Sequence[int]) -> Size:

@@ -1,5 +1,7 @@
 """Compose layers, and their bounds, in the order that `forward` runs them."""
 
+import math
+import time
 from collections.abc import Iterator, Sequence
 
 from torch import nn
@@ -8,9 +10,13 @@ from tqdm.auto import tqdm
 from ..bounds import product_up
 from ..errors import CertificationError
 from .audit import IDENTITIES_AT_INFERENCE, audit
-from .base import LayerBound, LipschitzLayer, Size, as_size, provable
+from .base import LayerBound, LipschitzLayer, Size, as_size, proof_of, provable, work_of
+from .cache import FrozenStep, freeze
+from .limits import require_affordable_size, require_affordable_work
 
 Step = tuple[str, LipschitzLayer]
+
+_QUIET_SECONDS = 2
 
 
 @provable
@@ -20,7 +26,7 @@ class LipschitzSequential(nn.Sequential):
     def layer_bounds(self, input_size: Sequence[int]) -> list[LayerBound]:
         """Prove each layer, on inputs of (channels, height, width)."""
         audit(self, "")
-        return prove_steps(list(steps_of(self, "")), as_size(input_size))
+        return prove_steps(freeze(list(steps_of(self, ""))), as_size(input_size))
 
     def lipschitz_constant(self, input_size: Sequence[int]) -> float:
         """Give a proven l2 Lipschitz bound, in eval mode, on inputs of (channels, height, width)."""
@@ -41,16 +47,34 @@ def steps_of(module: nn.Module, name: str) -> Iterator[Step]:
         )
 
 
-def prove_steps(steps: Sequence[Step], size: Size) -> list[LayerBound]:
-    bounds = []
-    for name, layer in tqdm(steps, desc="Proving the bound", unit="layer", delay=2, leave=False):
-        bounds.append(layer.proven(name, size))
-        size = bounds[-1].output_size
-    return bounds
+def prove_steps(steps: Sequence[FrozenStep], size: Size) -> list[LayerBound]:
+    """Prove the cheap layers first, to learn each size. So what would take too long is refused at once."""
+    require_affordable_size(size, "An input")
+    sizes, work = [size], 0.0
+    for name, frozen in _with_progress(steps):
+        own = sizes[-1]
+        flops = work_of(frozen, own)
+        require_affordable_work(work := work + flops, size)
+        sizes.append(own if flops else proof_of(name, frozen, own).output_size)
+        require_affordable_size(sizes[-1], f"At '{name}', an output")
+    return [proof_of(*step, own) for step, own in zip(_with_progress(steps), sizes[:-1], strict=True)]
+
+
+def _with_progress(steps: Sequence[FrozenStep]) -> Iterator[FrozenStep]:
+    """Even a hidden bar takes a lock that all threads share, so make none until it is due."""
+    due = time.monotonic() + _QUIET_SECONDS
+    for done, step in enumerate(steps):
+        if time.monotonic() > due:
+            yield from tqdm(steps[done:], "Proving the bound", len(steps), False, unit="layer", initial=done)
+            return
+        yield step
 
 
 def total_bound(bounds: Sequence[LayerBound]) -> float:
-    total = product_up(bound.lipschitz for bound in bounds)
-    if not total < float("inf"):
+    return require_finite(product_up(bound.lipschitz for bound in bounds))
+
+
+def require_finite(bound: float) -> float:
+    if not bound < math.inf:
         raise CertificationError("Cannot certify: the weights are so large that the bound overflows float64")
-    return total
+    return bound

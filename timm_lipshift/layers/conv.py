@@ -8,8 +8,10 @@ from timm.layers import register_notrace_module
 from torch import Tensor, nn
 
 from ..bounds import Enclosure, Rounding, WorstCase, convolution_bound, matrix_norm
+from ..bounds.convolution import frequency_flops
 from . import fused, winograd
 from .base import LayerBound, LipschitzLayer, Size, provable, weights
+from .limits import MOST_CONVOLVED_PIXELS, require_within
 
 
 def orthogonal_(weight: Tensor) -> None:
@@ -141,6 +143,12 @@ class LiResConv(LipschitzLayer):
 
     def _largest_scale(self, size: Size) -> float:
         return float(weights(self.scale, size[0]).magnitude.max())
+
+    def frequency_work(self, size: Size) -> float:
+        channels, height, width = size
+        what = f"Use smaller images. A 3x3 convolution would be proven on {height}x{width}, too many pixels"
+        require_within(height * width, MOST_CONVOLVED_PIXELS, what)
+        return frequency_flops(channels, height, width)
 
     def prove(self, size: Size) -> LayerBound:
         norm, method = convolution_bound(self.kernel(size[0]), size[1], size[2])

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from timm.layers import register_notrace_module
 from torch import Tensor, nn
 
-from ..bounds import Enclosure, Rounding, WorstCase, matrix_norm, product_up, round_up, row_distances
+from ..bounds import Enclosure, Rounding, WorstCase, matrix_norm, product_up, round_up
+from ..bounds.matrix import RowDistances
 from ..bounds.rounding import biased_terms
 from ..errors import CertificationError
 from .base import LayerBound, LipschitzLayer, Size, provable, require_parts, weights
@@ -90,10 +91,23 @@ class NormalizedLinear(LipschitzLayer):
 class MarginBounds:
     """What a head proves about the differences of its logits."""
 
-    lipschitz: Tensor
-    """[K, K]: bounds on each z_i - z_j."""
+    distances: RowDistances
+    pooling: float
     rounding: Rounding
     """The error of one logit."""
+
+    def rows(self, classes: Tensor) -> Tensor:
+        """Bound `z_i - z_j` for each i of N classes and each j of all K: [N, K]."""
+        return self.distances.from_rows(classes) * self.pooling
+
+    @property
+    def lipschitz(self) -> Tensor:
+        """[K, K]: bounds on each z_i - z_j."""
+        return self.rows(torch.arange(len(self.distances), device="cpu"))
+
+    @property
+    def largest(self) -> float:
+        return self.distances.largest * self.pooling
 
 
 @provable
@@ -166,7 +180,7 @@ class NormalizedHead(LipschitzLayer):
         matrix, pool, rounding = self._fuse(size)
         if not isinstance(self.fc, NormalizedLinear) or len(matrix.value) < 2:
             raise CertificationError("it has no classifier, so there is no label to certify")
-        return MarginBounds(row_distances(matrix) * round_up(pool.lipschitz), rounding)
+        return MarginBounds(RowDistances(matrix), round_up(pool.lipschitz), rounding)
 
     def _fuse(self, size: Size) -> tuple[Enclosure, LayerBound, Rounding]:
         """The mean over positions commutes with maps over channels, so those fuse into one matrix."""

@@ -14,14 +14,18 @@ from torch import Tensor, nn
 from ..bounds import Certificate
 from ..errors import CertificationError, InputError
 from ..layers import LayerBound, LipschitzSequential, NormalizedHead
-from ..layers.audit import audit, tensors_of
+from ..layers.audit import audit
 from ..layers.base import Size, as_size
-from ..layers.container import Step, prove_steps, steps_of, total_bound
-from .certifier import Certifier
-from .inference import strict_inference
+from ..layers.container import Step, steps_of, total_bound
+from ..layers.limits import MOST_NUMBERS, require_within
+from .inference import strict_arithmetic
 from .pixels import as_pixels
+from .view import View, view_of
 
 DEFAULT_EPS = 36 / 255
+
+# The proof walks the stem, the stages and the head in turn, as these do.
+_PROVEN_METHODS = ("forward", "forward_features", "forward_head", "trunk_steps")
 
 
 class CertifiedModel(nn.Module):
@@ -83,14 +87,20 @@ class CertifiedModel(nn.Module):
         With `exact`, the logits are computed in float64 on the CPU, and the allowance for their rounding is
         proven. Without, they are the model's float32 ones, and the allowance is tested.
         """
-        radius_wanted = _as_eps(eps)
-        steps = self.trunk_steps()
-        like = torch.empty(0, dtype=torch.float64, device="cpu") if exact else self._reference_weight()
+        radius_wanted, view = _as_eps(eps), self.frozen_view()
+        like = torch.empty(0, dtype=torch.float64, device="cpu") if exact else view.reference_weight()
         pixels = as_pixels(x, self.in_chans, like)
-        size = as_size(pixels.shape[1:])
-        with strict_inference(self, like.device):
-            label, radius = Certifier(steps, self.head, size, exact)(pixels)
-        if self.head.is_fresh():
+        certifier = view.certifier(tuple(pixels.shape[1:]), bool(exact))
+        with strict_arithmetic(like.device) as require_unchanged:
+            label, radius = certifier(pixels, None if exact else require_unchanged)
+        if pixels.shape[2:] != self.img_size:
+            warnings.warn(
+                f"These images are {pixels.shape[2]}x{pixels.shape[3]}, and the model is made for "
+                f"{self.img_size[0]}x{self.img_size[1]}: the certificates are true, but fewer labels may be "
+                "right. Resize with timm.data.create_transform(**timm.data.resolve_model_data_config(model))",
+                stacklevel=2,
+            )
+        if view.head_is_fresh():
             warnings.warn(
                 "This model's head is untrained: its certificates are true, and its labels mean nothing. "
                 "Train it, or load it with pretrained=True and its own num_classes",
@@ -106,13 +116,36 @@ class CertifiedModel(nn.Module):
         """
         return total_bound(self.layer_bounds(input_size))
 
-    def margin_lipschitz(self, input_size: int | Sequence[int] | None = None) -> Tensor:
-        """Give proven Lipschitz bounds on each `z_i - z_j`: float64 [K, K]. Radii rest on these."""
-        return Certifier(self.trunk_steps(), self.head, self._size(input_size)).margin_lipschitz
+    def margin_lipschitz(
+        self, input_size: int | Sequence[int] | None = None, classes: Tensor | Sequence[int] | None = None
+    ) -> Tensor:
+        """Give proven Lipschitz bounds on each `z_i - z_j`: float64 [K, K]. Radii rest on these.
+
+        With N `classes`, such as a batch's labels, only their rows are computed: [N, K].
+        """
+        proof = self.frozen_view().proof(self._size(input_size))
+        count = len(proof.margins.distances)
+        rows = _as_classes(classes, count)
+        require_within(len(rows) * count, MOST_NUMBERS, "Ask for fewer `classes`. Too many bounds")
+        table = torch.empty(len(rows), count, dtype=torch.float64, device="cpu")
+        for part, chosen in zip(table.split(256), rows.split(256), strict=True):
+            part.copy_(proof.through_trunk(proof.margins.rows(chosen)))
+        return table.scatter_(1, rows[:, None], 0.0)
 
     def layer_bounds(self, input_size: int | Sequence[int] | None = None) -> list[LayerBound]:
         """Give each layer's proven bound, in order, the head last. Their product is `lipschitz_constant`."""
-        return prove_steps([*self.trunk_steps(), ("head", self.head)], self._size(input_size))
+        return self.frozen_view().layer_bounds(self._size(input_size))
+
+    def frozen_view(self) -> View:
+        """Audit the model, and give private copies of its layers as they are now. All proofs are of these."""
+        head, steps = self.head, self.trunk_steps()
+        for name in _PROVEN_METHODS:
+            if getattr(type(self), name) is not getattr(CertifiedModel, name):
+                raise CertificationError(
+                    f"Cannot certify 'model' ({type(self).__name__}): it overrides '{name}', and the proof "
+                    "covers only its stem, stages and head. Make the change a layer in one of those"
+                )
+        return view_of(self, [*steps, ("head", head)])
 
     def trunk_steps(self) -> list[Step]:
         """List the named layers that run before the head, after checking that nothing else does."""
@@ -130,20 +163,6 @@ class CertifiedModel(nn.Module):
         if len(size) != 3 or size[0] != self.in_chans:
             raise CertificationError(f"The model takes images of {self.in_chans} channel(s), not size {size}")
         return size
-
-    def _reference_weight(self) -> Tensor:
-        dtypes = {
-            weight.dtype
-            for part in self.modules()
-            for weight in tensors_of(part).values()
-            if weight.is_floating_point()
-        }
-        if dtypes not in ({torch.float32}, {torch.float64}):
-            raise CertificationError(
-                f"Cannot certify a model that computes in {' and '.join(sorted(map(str, dtypes)))}: "
-                "its rounding could change a label inside the radius. Certify and run model.float()"
-            )
-        return next(self.parameters())
 
     @torch.jit.ignore
     def group_matcher(self, coarse: bool = False) -> dict[str, Any]:
@@ -210,6 +229,16 @@ def _checkpointed(stage: nn.Module, x: Tensor) -> Tensor:
     for block in stage if isinstance(stage, nn.Sequential) else [stage]:
         x = checkpoint(block, x)
     return x
+
+
+def _as_classes(classes: Tensor | Sequence[int] | None, count: int) -> Tensor:
+    if classes is None:
+        return torch.arange(count, device="cpu")
+    rows = torch.as_tensor(classes, device="cpu")
+    whole = not (rows.is_floating_point() or rows.dtype == torch.bool) or not rows.numel()
+    if not (rows.ndim == 1 and whole and ((rows.long() >= 0) & (rows.long() < count)).all()):
+        raise CertificationError(f"classes must be a list of whole numbers from 0 to {count - 1}")
+    return rows.long()
 
 
 def _as_eps(eps: object) -> float:

@@ -1,8 +1,8 @@
 """Turn a model's proof into certificates for images."""
 
 import math
-from collections.abc import Sequence
-from copy import deepcopy
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,106 +10,125 @@ from torch import Tensor, nn
 from ..bounds import Rounding, WorstCase, certified_radius, product_up
 from ..bounds.arithmetic import gamma
 from ..errors import CertificationError
-from ..layers import LayerBound, NormalizedHead
-from ..layers.audit import contents, settings_of, tensors_of
+from ..layers import LayerBound
+from ..layers.audit import require_no_global_hooks
 from ..layers.base import Size
-from ..layers.cache import remembered
-from ..layers.container import Step, prove_steps, total_bound
+from ..layers.head import MarginBounds
 
 _PIXELS_PER_CHUNK = 128 * 32 * 32
+_LOGITS_PER_CHUNK = 2**21
+
+
+class Proof(NamedTuple):
+    """All that is proven of a classifier at one input size."""
+
+    size: Size
+    bounds: list[LayerBound]
+    """Each layer's, the head's last."""
+    trunk_lipschitz: float
+    margins: MarginBounds
+
+    def through_trunk(self, head_rates: Tensor) -> Tensor:
+        """Turn bounds on the head's margins into bounds on the model's."""
+        product = head_rates * self.trunk_lipschitz
+        return product.nextafter(product.new_tensor(math.inf))
 
 
 class Certifier:
-    """The proof of a trunk and head at one input size. It lapses when a weight changes: do not keep it.
+    """Runs frozen layers beside their proof.
 
-    If `exact`, it runs float64 copies of the layers on the CPU, and its rounding allowance is proven too.
+    Args:
+        proof: It sets the input size.
+        layers: What computes each of the proof's layers, the head last. An `nn.Identity` is passed over.
+        sizes: The size that each must give.
+        exact: The layers are float64 ones on the CPU, and the rounding allowance is to be proven too.
     """
 
-    def __init__(self, steps: Sequence[Step], head: NormalizedHead, size: Size, exact: bool = False) -> None:
-        parts = [*steps, ("head", head)]
-        bounds = prove_steps(parts, size)
-        self.bounds, self.exact = bounds[:-1], exact
-        self.pixel_error = gamma(2) * math.sqrt(math.prod(size)) if exact else 0.0  # of uint8 over 255
-        features = self.bounds[-1].output_size if self.bounds else size
-        self.margins = remembered(head, "head", ("margins", features), lambda key: head.prove_margins(key[1]))
-        self.trunk_lipschitz = total_bound(self.bounds)
-        product = self.margins.lipschitz * self.trunk_lipschitz
-        self.margin_lipschitz = product.nextafter(product.new_tensor(math.inf)).fill_diagonal_(0)
-        if not self.margin_lipschitz.isfinite().all():
-            raise CertificationError(
-                "Cannot certify: the weights are so large that the bound overflows float64"
-            )
-        *self.layers, self.head = (_in_float64(name, layer) if exact else layer for name, layer in parts)
-        self.roundings: list[Rounding | WorstCase] = (
-            [_worst_case(bound) for bound in bounds]
+    def __init__(self, proof: Proof, layers: Sequence[nn.Module], sizes: Sequence[Size], exact: bool) -> None:
+        self.proof, self.layers, self.sizes, self.exact = proof, list(layers), sizes, exact
+        roundings: list[Rounding | WorstCase] = (
+            [_worst_case(bound) for bound in proof.bounds]
             if exact
-            else [*(bound.rounding for bound in self.bounds), self.margins.rounding]
+            else [*(bound.rounding for bound in proof.bounds[:-1]), proof.margins.rounding]
         )
+        self.head_rounding = roundings[-1]
+        self.measured = [*(bool(rounding.floor or rounding.slope) for rounding in roundings[:-1]), True]
+        self._tabulate_errors(roundings)
 
-    def __call__(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        """Give labels and radii, on the CPU, by running the very layers that were proven."""
-        count = _PIXELS_PER_CHUNK // (pixels.shape[2] * pixels.shape[3] * (2 if self.exact else 1))
-        results = map(self._run_at_any_scale, pixels.split(max(1, count)))
-        return self.radii(*(torch.cat(parts) for parts in zip(*results, strict=True)))
+    def _tabulate_errors(self, roundings: Sequence[Rounding | WorstCase]) -> None:
+        """An image's error on entering a layer is affine in its norms so far, so tabulate it once for all."""
+        count = sum(self.measured)
+        errors = torch.zeros(count + 1, count, dtype=torch.float64)  # the last row is the constant term
+        error = torch.zeros_like(errors[:, 0])
+        error[-1] = gamma(2) * math.sqrt(math.prod(self.proof.size)) if self.exact else 0  # of uint8 over 255
+        # `growth` is what a perturbation adds to the error, per unit of its norm.
+        growth, reach, limits = 0.0, 1.0, list[tuple[float, float]]()
+        for bound, rounding, measured in zip(self.proof.bounds, roundings, self.measured, strict=True):
+            # A copy's own error so far, and the image's, both add to the norm that the copy rounds at.
+            gain, column = bound.lipschitz + 2 * rounding.slope, len(limits)
+            errors[:, column], error = error, error * gain
+            if measured:
+                error[column] += rounding.slope
+                error[-1] += rounding.floor
+                limits.append((rounding.ceiling, reach + growth))
+            self.growth, self.reach = growth, reach  # on entering the head, in the end
+            growth, reach = growth * gain + rounding.slope * reach, product_up([reach, bound.lipschitz])
+        self.error_slopes, self.error_floors = errors[:-1].clone(), errors[-1].clone()
+        self.ceilings, self.reaches = (errors.new_tensor(part) for part in zip(*limits, strict=True))
 
-    def run(self, pixels: Tensor, wide: bool = False) -> tuple[Tensor, Tensor]:
+    def __call__(self, pixels: Tensor, watch: Callable[[], None] | None = None) -> tuple[Tensor, Tensor]:
+        """Give labels and radii, on the CPU. `watch` is called after each layer, and may raise."""
+        by_pixels = _PIXELS_PER_CHUNK // (pixels.shape[2] * pixels.shape[3] * (2 if self.exact else 1))
+        count = max(1, min(by_pixels, _LOGITS_PER_CHUNK // self.sizes[-1][0]))
+        results = [self.radii(*self._run_at_any_scale(chunk, watch)) for chunk in pixels.split(count)]
+        labels, radii = zip(*results, strict=True)
+        return torch.cat(labels), torch.cat(radii)
+
+    def run(
+        self, pixels: Tensor, wide: bool = False, watch: Callable[[], None] | None = None
+    ) -> tuple[Tensor, Tensor]:
         """Give the logits, and each image's norm on entering each layer that rounds, and the head.
 
-        Only `wide` norms, which are summed in float64, are right outside 1e-12 to 1e18.
+        Only `wide` norms, which are summed in float64, are right outside 1e-15 to 1e18.
         """
-        x, columns = pixels, []
-        for layer, rounding in zip(self.layers, self.roundings[:-1], strict=True):
-            if rounding.floor or rounding.slope:
-                columns.append(_norms(x, wide))
-            x = layer(x)
-        return self.head(x).cpu(), torch.stack([*columns, _norms(x, wide)], 1).cpu().double()
+        x, norm, columns = pixels, None, []
+        for index, layer in enumerate(self.layers):
+            if self.measured[index]:
+                norm = _norms(x, wide) if norm is None else norm
+                columns.append(norm)
+            if type(layer) is nn.Identity:
+                continue
+            x, norm = layer.forward(x), None
+            if x.shape != (pixels.shape[0], *self.sizes[index]) or x.dtype != pixels.dtype:
+                raise CertificationError(
+                    f"Cannot certify '{self.proof.bounds[index].name}': its proof is for an output_size of "
+                    f"{self.sizes[index]} in {pixels.dtype}, but a batch of {len(pixels)} left it as "
+                    f"{tuple(x.shape)} in {x.dtype}"
+                )
+            if watch:
+                watch()
+                require_no_global_hooks()
+        return x.cpu(), torch.stack(columns, 1).cpu().double()
 
     def radii(self, logits: Tensor, norms: Tensor) -> tuple[Tensor, Tensor]:
         """Give labels and radii from what `run` gave."""
-        label, columns = logits.argmax(1), iter(norms.unbind(1))
+        label, rounding = logits.argmax(1), self.head_rounding
+        errors = norms @ self.error_slopes + self.error_floors
+        # The radius ends where a perturbed copy could leave the range of its numbers, in any layer.
+        room = ((self.ceilings - (norms + 2 * errors).clamp_min(1)) / self.reaches).nan_to_num(0).amin(1)
 
-        # The features' rounding error: for the image, and what a perturbation adds per unit of its norm.
-        error, growth, reach = torch.full_like(norms[:, 0], self.pixel_error), 0.0, 1.0
-        room = torch.full_like(error, math.inf)
-        for bound, rounding in zip(self.bounds, self.roundings[:-1], strict=True):
-            # A copy's own error so far, and the image's, both add to the norm that the copy rounds at.
-            gain = bound.lipschitz + 2 * rounding.slope
-            if rounding.floor or rounding.slope:
-                norm = next(columns)
-                room = room.minimum(_room_before_overflow(rounding, norm + 2 * error, reach + growth))
-                error = error * gain + rounding.slope * norm + rounding.floor
-            else:
-                error = error * gain
-            growth = growth * gain + rounding.slope * reach
-            reach = product_up([reach, bound.lipschitz])
-
-        rounding, norm = self.roundings[-1], next(columns)
-        head = self.margins.lipschitz[label] + 4 * rounding.slope
-        margin_error = head * error[:, None] + 2 * (rounding.slope * norm[:, None] + rounding.floor)
-        rates = self.margin_lipschitz[label] + head * growth + 2 * rounding.slope * reach
+        head_rates = self.proof.margins.rows(label)
+        head = head_rates + 4 * rounding.slope
+        margin_error = head * errors[:, -1:] + 2 * (rounding.slope * norms[:, -1:] + rounding.floor)
+        rates = self.proof.through_trunk(head_rates) + head * self.growth + 2 * rounding.slope * self.reach
         # Twice the error: once for the image, once for its perturbed copy.
-        radius = certified_radius(logits, label, rates, 2 * margin_error)
-        return label, radius.minimum(room).minimum(
-            _room_before_overflow(rounding, norm + 2 * error, reach + growth)
-        )
+        return label, certified_radius(logits, label, rates, 2 * margin_error).minimum(room.clamp_min(0))
 
-    def _run_at_any_scale(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        logits, norms = self.run(pixels)
-        if self.exact or ((norms > 1e-12) & (norms < 1e18)).all():
+    def _run_at_any_scale(self, pixels: Tensor, watch: Callable[[], None] | None) -> tuple[Tensor, Tensor]:
+        logits, norms = self.run(pixels, False, watch)
+        if self.exact or ((norms > 1e-15) & (norms < 1e18)).all():
             return logits, norms
-        return self.run(pixels, wide=True)  # float32 squares may have vanished or overflowed
-
-
-def _in_float64(name: str, layer: nn.Module) -> nn.Module:
-    def widened(_: object) -> nn.Module:
-        copy = deepcopy(layer).cpu().double().eval()
-        for part in copy.modules():  # `double` passes over tensors that were never registered
-            for held in contents([tensors_of(part), settings_of(part)]):
-                if isinstance(held, Tensor):
-                    held.data = held.data.cpu().double() if held.is_floating_point() else held.data.cpu()
-        return copy
-
-    return remembered(layer, name, "float64", widened)
+        return self.run(pixels, True, watch)  # float32 squares may have vanished or overflowed
 
 
 def _worst_case(bound: LayerBound) -> WorstCase:
@@ -120,11 +139,7 @@ def _worst_case(bound: LayerBound) -> WorstCase:
     return bound.worst_case or WorstCase()
 
 
-def _room_before_overflow(rounding: Rounding | WorstCase, norms: Tensor, reach: float) -> Tensor:
-    """Limit the radius to where a perturbed copy stays within the range of its numbers in this layer."""
-    return (rounding.room(norms) / reach).nan_to_num(0).clamp_min(0)
-
-
 def _norms(x: Tensor, wide: bool) -> Tensor:
-    rows = (x if x.is_contiguous() else x.permute(0, 2, 3, 1)).flatten(1)
-    return torch.linalg.vector_norm(rows.cpu().double() if wide else rows, dim=1)
+    if x.ndim == 4 and not x.is_contiguous():
+        x = x.permute(0, 2, 3, 1)
+    return torch.linalg.vector_norm(x.flatten(1).cpu().double() if wide else x.flatten(1), dim=1)

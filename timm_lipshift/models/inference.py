@@ -1,8 +1,14 @@
-"""Run a model as its proof describes it, whatever mode and precision the caller left it in."""
+"""Compute in true float32, whatever mode and precision the caller left behind.
 
+Modes and flags are shared between threads. So a setting is overridden from when its first user enters until
+its last one leaves, and nobody waits for anybody's computation.
+"""
+
+import os
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -11,41 +17,125 @@ from torch import nn
 
 from ..errors import CertificationError
 
-# Modes and precision flags are shared, so one call must not restore them under another.
-_LOCK = threading.RLock()
+Setting = tuple[Any, str, tuple[object, ...]]
+"""An owner, an attribute, and the values that will do. The first replaces any other."""
+
+
+class _Nnpack:
+    """Its Winograd kernels have a switch, but not as an attribute."""
+
+    @property
+    def enabled(self) -> bool:
+        return torch._C._get_nnpack_enabled()
+
+    @enabled.setter
+    def enabled(self, value: bool) -> None:
+        torch.backends.nnpack.set_flags(value)
+
+
+_backends: Any = torch.backends
+_FLAGS: list[Setting] = [
+    *(
+        (operation, "fp32_precision", ("ieee", "none"))
+        for operation in (_backends.cuda.matmul, _backends.mkldnn.matmul, _backends.mkldnn.conv)
+    ),
+    (_Nnpack(), "enabled", (False,)),
+]
+_CUDA_FLAGS: list[Setting] = [*_FLAGS, (_backends.cudnn, "enabled", (False,))]
+
+
+@dataclass
+class _Override:
+    setting: Setting
+    threads: list[int] = field(default_factory=list)
+    original: object = None
+
+    def impose(self) -> None:
+        owner, name, allowed = self.setting
+        if (value := getattr(owner, name)) not in allowed:
+            self.original = value
+            setattr(owner, name, allowed[0])
+
+    def restore(self) -> None:
+        owner, name, allowed = self.setting
+        if self.original is None or getattr(owner, name) != allowed[0]:  # a later choice stands
+            return
+        if (
+            name == "fp32_precision"
+        ):  # a value that was inherited from the global flag must go on following it
+            owner.fp32_precision = "none"
+        if getattr(owner, name) != self.original:
+            setattr(owner, name, self.original)
+
+
+_OVERRIDES: dict[tuple[int, str], _Override] = {}
+_BOOKS = threading.RLock()  # held for the bookkeeping alone
+
+
+def _release_unused() -> None:
+    for key in [key for key, override in _OVERRIDES.items() if not override.threads]:
+        _OVERRIDES.pop(key).restore()
+
+
+def _forget_other_threads() -> None:
+    """A forked child has only the thread that forked it."""
+    global _BOOKS
+    _BOOKS = threading.RLock()
+    for override in _OVERRIDES.values():
+        override.threads = [thread for thread in override.threads if thread == threading.get_ident()]
+    _release_unused()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_other_threads)
+
+
+@contextmanager
+def _overridden(settings: Sequence[Setting]) -> Iterator[None]:
+    thread, held = threading.get_ident(), []
+    try:
+        with _BOOKS:
+            for setting in settings:
+                override = _OVERRIDES.setdefault((id(setting[0]), setting[1]), _Override(setting))
+                override.threads.append(thread)
+                held.append(override)
+                override.impose()
+        yield
+    finally:
+        with _BOOKS:
+            for override in held:
+                override.threads.remove(thread)
+            _release_unused()
+
+
+@contextmanager
+def strict_arithmetic(device: torch.device) -> Iterator[Callable[[], None]]:
+    """Switch off autocast, TF32, Winograd kernels and gradients. Give a check that the flags still hold."""
+    flags = _CUDA_FLAGS if device.type == "cuda" else _FLAGS
+
+    def require_unchanged() -> None:
+        for owner, name, allowed in flags:
+            if getattr(owner, name) not in allowed:
+                raise CertificationError(
+                    "Cannot certify: another thread lowered the precision of float32 during this call. "
+                    "Call again, or pass exact=True, which such flags do not touch"
+                )
+
+    with _overridden(flags), torch.autocast(device.type, enabled=False), torch.no_grad():
+        _require_true_float32(device)
+        yield require_unchanged
 
 
 @contextmanager
 def strict_inference(model: nn.Module, device: torch.device) -> Iterator[None]:
-    """Switch off dropout, batch statistics, autocast, TF32 and Winograd kernels, and restore them after."""
-    with _LOCK, ExitStack() as stack:
-
-        def override(owner: object, name: str, value: object) -> None:
-            stack.callback(setattr, owner, name, getattr(owner, name))
-            setattr(owner, name, value)
-
-        for module in model.modules():
-            if module.training:
-                override(module, "training", False)
-        backends = torch.backends
-        for operation in (backends.cuda.matmul, backends.mkldnn.matmul, backends.mkldnn.conv):  # type: ignore[attr-defined]
-            if operation.fp32_precision not in ("ieee", "none"):
-                stack.callback(_restore_precision, operation, operation.fp32_precision)
-                operation.fp32_precision = "ieee"
-        if device.type == "cuda":
-            override(backends.cudnn, "enabled", False)
-        stack.enter_context(backends.nnpack.flags(enabled=False))
-        stack.enter_context(torch.autocast(device.type, enabled=False))
-        stack.enter_context(torch.no_grad())
-        _require_true_float32(device)
+    """Run the caller's own model in eval mode and `strict_arithmetic`, with no gradients for its weights."""
+    modes: list[Setting] = [(module, "training", (False,)) for module in model.modules()]
+    # PyTorch would not let a weight that was made in inference mode ask for gradients again.
+    modes += [
+        (weight, "requires_grad", (False,)) for weight in model.parameters() if not weight.is_inference()
+    ]
+    with _overridden(modes), strict_arithmetic(device):
         yield
-
-
-def _restore_precision(operation: Any, precision: str) -> None:
-    """A value that was inherited from the global flag must go on following it."""
-    operation.fp32_precision = "none"
-    if operation.fp32_precision != precision:
-        operation.fp32_precision = precision
 
 
 def _require_true_float32(device: torch.device) -> None:

@@ -75,6 +75,12 @@ class Block(LipschitzLayer):
         """MaxMin may send a channel to either place in its pair, so it may meet the larger scale."""
         return torch.maximum(*self.scale.abs().chunk(2)).repeat(2)
 
+    def frequency_work(self, size: Size) -> float:
+        written = 2 * int(self.scale.count_nonzero())  # at most, with each one's partner
+        if not (written and isinstance(self.conv, LiResConv)):
+            return 0.0
+        return self.conv.frequency_work((min(size[0], written), *size[1:]))
+
     def prove(self, size: Size) -> LayerBound:
         require_parts(
             self,

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..errors import CertificationError
+from ..layers.limits import require_affordable_size
 
 # Resizing overshoots by some ulps. The proof holds for any real input; the range only guards the units.
 _TOLERANCE = 1e-4
@@ -24,15 +25,21 @@ def as_pixels(x: object, channels: int, like: Tensor) -> Tensor:
         raise CertificationError(
             f"The model takes {channels} channel(s), and got shape {tuple(x.shape)}{hint}"
         )
+    require_affordable_size(tuple(x.shape[-3:]), "An input")
     # A subclass could change what the layers compute.
     x = x.detach().as_subclass(Tensor).reshape(-1, *x.shape[-3:])
     if x.dtype == torch.uint8:
-        return x.to(like) / 255
+        return _converted(x, like) / 255
     if not x.is_floating_point() or x.itemsize < 2:
         raise CertificationError(f"certify takes uint8 pixels, or floats in [0, 1]; got {x.dtype}")
     if len(x):
         _check_range(x)
-    return x.to(like)
+    return _converted(x, like)
+
+
+def _converted(x: Tensor, like: Tensor) -> Tensor:
+    """MPS has no float64, and one step for device and type can leave zeros. So cast where float64 exists."""
+    return x.to(like.dtype).to(like.device) if x.dtype == torch.float64 else x.to(like.device).to(like.dtype)
 
 
 def _check_range(x: Tensor) -> None:
