@@ -1,13 +1,14 @@
 """Turn a model's proof into certificates for images."""
 
 import math
+import sys
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ..bounds import Rounding, WorstCase, certified_radius, product_up
+from ..bounds import Rounding, WorstCase, certified_radius, product_up, round_up
 from ..bounds.arithmetic import gamma
 from ..errors import CertificationError
 from ..layers import LayerBound
@@ -30,8 +31,8 @@ class Proof(NamedTuple):
 
     def through_trunk(self, head_rates: Tensor) -> Tensor:
         """Turn bounds on the head's margins into bounds on the model's."""
-        product = head_rates * self.trunk_lipschitz
-        return product.nextafter(product.new_tensor(math.inf))
+        # ONNX has no `nextafter`. The last term covers underflow.
+        return head_rates * round_up(self.trunk_lipschitz) + sys.float_info.min
 
 
 class Certifier:
