@@ -4,6 +4,7 @@ import argparse
 
 from safetensors.torch import save_file
 
+from timm_lipshift.drafts import drafting
 from timm_lipshift.models import LipShiFT, class_names, open_model
 from timm_lipshift.models.core import with_unit_gain
 from timm_lipshift.models.shipped import SHIPPED
@@ -18,7 +19,8 @@ def main() -> None:
     if list(class_names(model)) != shipped.pretrained_cfg()["label_names"]:
         parser.error(f"the classes of {args.run} are not those of {args.name}")
     state = with_unit_gain(model.state_dict()) if isinstance(model, LipShiFT) else model.state_dict()
-    save_file({name: tensor.half() for name, tensor in state.items()}, shipped.path)
+    with drafting(shipped.path) as draft:
+        save_file({name: tensor.half() for name, tensor in state.items()}, draft)
 
 
 if __name__ == "__main__":

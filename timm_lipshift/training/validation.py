@@ -31,7 +31,7 @@ def validate(
     if not len(images):
         return figures
     margins = MarginRows(head, bound / head_norm if prove else trunk)
-    correct, certified, loss, extremes = 0, 0, 0.0, []
+    correct, certified, loss, extremes = 0, 0, 0.0, list[torch.Tensor]()
     for logits, labels in predictions(model, images):
         right = logits.argmax(1) == labels
         correct += int(right.sum())
