@@ -72,14 +72,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", default="cifar10")
     parser.add_argument("--seconds", type=float, default=600, help="for each peer")
-    parser.add_argument("--plot", type=Path, default=Path("docs/race.png"))
+    parser.add_argument("--plot", type=Path, default=Path("docs/race.png"), help="numbers go beside it")
     args = parser.parse_args()
     curves: dict[str, list[Point]] = {OURS: []}
     for epochs, name in zip(OUR_EPOCHS, [*PEERS, None], strict=True):
         curves[OURS].append(ours(args.data, epochs))
         if name:
             curves[name] = peer(args.data, PEERS[name], args.seconds)
-        print(json.dumps(curves), flush=True)
+        args.plot.with_suffix(".json").write_text(json.dumps(curves, indent=1) + "\n")
     plot(curves, args.plot)
 
 

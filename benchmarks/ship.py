@@ -7,6 +7,7 @@ from safetensors.torch import save_file
 from timm_lipshift.drafts import drafting
 from timm_lipshift.models import LipShiFT, class_names, open_model
 from timm_lipshift.models.core import with_unit_gain
+from timm_lipshift.models.placement import compact_inside
 from timm_lipshift.models.shipped import SHIPPED
 
 
@@ -18,9 +19,12 @@ def main() -> None:
     model, shipped = open_model(args.run), SHIPPED[args.name]
     if list(class_names(model)) != shipped.pretrained_cfg()["label_names"]:
         parser.error(f"the classes of {args.run} are not those of {args.name}")
-    state = with_unit_gain(model.state_dict()) if isinstance(model, LipShiFT) else model.state_dict()
+    state = model.state_dict()
+    if isinstance(model, LipShiFT):
+        compact = compact_inside(model)
+        state = compact.state_dict() if compact else with_unit_gain(state)
     with drafting(shipped.path) as draft:
-        save_file({name: tensor.half() for name, tensor in state.items()}, draft)
+        save_file({name: tensor.half().contiguous() for name, tensor in state.items()}, draft)
 
 
 if __name__ == "__main__":

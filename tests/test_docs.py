@@ -83,7 +83,7 @@ def test_links_lead_to_files_and_headings(page):
 def test_every_key_recipe_and_sweep_is_in_the_manual():
     keys = [key.removeprefix("model.") for key in flatten(TrainConfig().model_dump()) if key != "model.name"]
     names = [*keys, *shipped_configs(), *shipped_sweeps()]
-    assert [name for name in names if not re.search(f"`{name}[`=]", MANUAL)] == []
+    assert [name for name in names if not re.search(rf"`(model\.)?{name}[`=]", MANUAL)] == []
 
 
 @pytest.mark.parametrize("name", _COMMANDS)

@@ -69,7 +69,8 @@ def test_bad_arguments_are_named(name, arguments, message):
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script.*")
 def test_torchscript_and_fx(model):
     x = torch.rand(2, 3, 8, 8)
-    torch.testing.assert_close(torch.jit.script(model)(x), model(x))
+    if hasattr(torch.jit, "script"):  # PyTorch 2.16 has no TorchScript
+        torch.testing.assert_close(torch.jit.script(model)(x), model(x))
     torch.testing.assert_close(
         timm.models.create_feature_extractor(model, {"head": "logits"})(x)["logits"], model(x)
     )

@@ -1,4 +1,4 @@
-# The core of the shipped lipshift_t.cifar10: a third of its width, three of its blocks, and no shift.
+# The core of the shipped lipshift_t.cifar10_v1: a third of its width, three of its blocks, and no shift.
 model:
   name: lipshift_t
   embed_dim: 32

@@ -11,14 +11,13 @@ from torch import nn
 
 from ..errors import InputError
 from .base import CertifiedModel
-from .shipped import SHIPPED
+from .shipped import DEFAULT_TAG, SHIPPED, nearest
 from .value_range import as_value_range
 
 Model = TypeVar("Model", bound=CertifiedModel)
 
 MODEL_FORMAT = 1
 """The version of exported models, which their `model_args` carry as `format_version`."""
-_DEFAULT_TAG = "cifar10"
 _WEIGHT_SOURCES = ("state_dict", "file", "hf_hub_id", "url")
 
 
@@ -60,7 +59,7 @@ def build(
     tag, overlay = kwargs.get("pretrained_cfg"), kwargs.get("pretrained_cfg_overlay") or {}
     by_name = tag is None or isinstance(tag, str)
     if pretrained and by_name and not any(overlay.get(key) for key in _WEIGHT_SOURCES):
-        name = f"{variant}.{tag or _DEFAULT_TAG}"
+        name = f"{variant}.{tag or DEFAULT_TAG}"
         if namespace := os.environ.get("LIPSHIFT_HUB_NAMESPACE"):
             own = {
                 key: value
@@ -109,7 +108,7 @@ def fit_pretrained_cfg(model: nn.Module) -> None:
 
 def _no_weights(name: str, variant: str) -> InputError:
     return InputError(
-        f"No pretrained weights exist for {name}. These have some: "
+        f"No pretrained weights exist for {name}. The nearest that has some is {nearest(name)}. All: "
         f"{', '.join(SHIPPED)}. Train your own with `lipshift train --config {variant}`"
     )
 

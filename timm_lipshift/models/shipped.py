@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 _FOLDER = Path(__file__).with_name("weights")
+DEFAULT_TAG = "cifar10"
+_STAND_INS = {"lipshiftv2_small": "lipshiftv2_tiny", "lipshiftv2_base": "lipshiftv2_tiny"}
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,8 @@ class Shipped:
     """Where the trained shape departs from the variant's."""
     former_sha256: str | None = None
     """For weights that gave up their name to better ones: their `weights_digest`."""
+    same_as: str | None = None
+    """The name whose file these weights are placed from too."""
 
     @property
     def dataset(self) -> str:
@@ -23,7 +27,7 @@ class Shipped:
 
     @property
     def path(self) -> Path:
-        return _FOLDER / f"{self.name}.safetensors"
+        return _FOLDER / f"{self.same_as or self.name}.safetensors"
 
     def pretrained_cfg(self) -> dict[str, Any]:
         classes = (_FOLDER / f"{self.dataset}.txt").read_text(encoding="utf-8").splitlines()
@@ -58,3 +62,15 @@ def renamed(name: str, sha256: str) -> str | None:
         if shipped.former_sha256 == sha256 and name in (variant, f"{variant}.{shipped.dataset}"):
             return shipped.name
     return None
+
+
+def nearest(name: str) -> str:
+    """Give the shipped name to use for one that has no weights: first its data set, then its family and size."""
+    variant, _, tag = name.partition(".")
+    dataset = tag if tag in {shipped.dataset for shipped in SHIPPED.values()} else DEFAULT_TAG
+    stand_in = _STAND_INS.get(variant, variant)
+    family = variant.partition("_")[0]
+    return min(
+        (key for key, shipped in SHIPPED.items() if shipped.dataset == dataset),
+        key=lambda key: (not key.startswith(f"{family}_"), not key.startswith(f"{stand_in}.")),
+    )
