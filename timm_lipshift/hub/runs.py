@@ -19,6 +19,7 @@ _log = logging.getLogger(__name__)
 # `photos` can be a path too, so text is hidden unless its key is known to hold a choice.
 _CHOICES = (
     "model.activation",
+    "model.form",
     "loss.name",
     "optimizer.name",
     "optimizer.schedule",
