@@ -123,5 +123,6 @@ def test_a_step_and_validation_build_nothing_of_the_classes_squared():
     with Largest() as largest:
         objective = Objective(model, config)
         objective(pixels[:8] / 255, images.labels[:8], 0.1).backward()
-        validate(model, objective.estimate, images, config, prove=False)
+        for prove in (False, True):
+            validate(model, objective.estimate, images, config, prove)
     assert largest.values < classes**2 / 2

@@ -271,3 +271,9 @@ def test_a_mild_finish_covers_the_last_steps(tmp_path, monkeypatch, share, mild_
 def test_running_out_of_memory_is_one_message(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(Trainer, "step", lambda *_: torch.empty(2**60, dtype=torch.uint8))
     assert run(tmp_path) == 2 and "out of memory" in capsys.readouterr().err
+
+
+def test_a_run_that_could_not_be_proven_is_refused_before_its_data_is_read(tmp_path, capsys):
+    command = ["train", "--config", "lipshift_t_light", "--data", "unread", "--output", str(tmp_path / "out")]
+    assert main([*command, "data.img_size=512", "batch_size=2"]) == 2
+    assert "could not be proven" in capsys.readouterr().err and not (tmp_path / "out").exists()

@@ -17,7 +17,7 @@ _BATCH = 500
 
 def describe(model: CertifiedModel, name: str, file: Path) -> CardRecord:
     """Prove a model that was loaded from `file`, and record all that takes no images."""
-    model.margin_lipschitz()  # refuses what has a bound but no certificates, such as a model with no head
+    model.margin_lipschitz(classes=[0])  # refuses what has a bound but no certificates, as without a head
     licence = str(getattr(model, "pretrained_cfg", {}).get("license") or "unknown").lower()
     with file.open("rb") as stream:
         file_digest = hashlib.file_digest(stream, "sha256").hexdigest()

@@ -48,7 +48,7 @@ def check_onnx(file: Path, model: CertifiedModel) -> OnnxCheck:
     _require((label == true_label) | ((radius == 0) & (true_radius == 0)), "labels differ")
 
     # Rounding may move a radius by half of what the allowance took off it. Leaving it out would show.
-    margins = model.margin_lipschitz()[true_label]
+    margins = model.margin_lipschitz(classes=true_label)
     bare = certified_radius(true_logits, true_label, margins, torch.zeros_like(margins))
     radius_error = (radius - true_radius).abs()
     slack = (bare - true_radius).clamp_min(0) / 2

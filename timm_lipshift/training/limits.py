@@ -1,4 +1,4 @@
-"""Refuse a run that cannot fit in memory, before it takes any."""
+"""Refuse a run that cannot fit in memory, or be proven at its end, before any work."""
 
 import math
 from typing import cast
@@ -6,9 +6,18 @@ from typing import cast
 import timm
 import torch
 
+from ..bounds.convolution import frequency_flops
 from ..data.memory import host_memory
-from ..errors import InputError
+from ..errors import CertificationError, InputError
+from ..layers.limits import (
+    MOST_CONVOLVED_PIXELS,
+    require_affordable_size,
+    require_affordable_work,
+    require_within,
+)
 from ..models import CertifiedModel
+from ..models.compact import CompactLipShiFT
+from ..models.lipshift import Block
 from . import runtime
 from .config import TrainConfig
 
@@ -21,11 +30,41 @@ def check_before_reading(config: TrainConfig, processes: int) -> None:
     """Large images take long to read, so first try the least that they can be: grey, and of two classes."""
     arguments = config.model.arguments() | {"in_chans": 1, "num_classes": 2, "img_size": config.data.img_size}
     sketch = timm.create_model(config.model.name, **arguments, device="meta")
-    check_memory(config, cast(CertifiedModel, sketch), processes)
+    check(config, cast(CertifiedModel, sketch), processes)
 
 
-def check_memory(config: TrainConfig, sketch: CertifiedModel, processes: int) -> None:
-    """`sketch` may be on the meta device. The count errs low, so that no run that fits is refused."""
+def check(config: TrainConfig, sketch: CertifiedModel, processes: int) -> None:
+    """`sketch` is the model to train, and may be on the meta device."""
+    _check_memory(config, sketch, processes)
+    try:
+        _check_provable(sketch)
+    except CertificationError as error:
+        raise InputError(f"The trained model could not be proven at this data.img_size. {error}") from None
+
+
+def _check_provable(model: CertifiedModel) -> None:
+    """Apply the proof's limits to the model as training will leave it, with every block at work."""
+    flops, levels = 0.0, cast(list[dict[str, int]], model.feature_info)
+    for index, level in enumerate(levels):
+        channels, (height, width) = (
+            level["num_chs"],
+            (-(-side // level["reduction"]) for side in model.img_size),
+        )
+        require_affordable_size((channels, height, width), "A map")
+        if blocks := _convolutions(model, index):
+            require_within(height * width, MOST_CONVOLVED_PIXELS, "Too many pixels for a 3x3 convolution")
+            flops += blocks * frequency_flops(channels, height, width)
+    require_affordable_work(flops, (model.in_chans, *model.img_size))
+
+
+def _convolutions(model: CertifiedModel, stage: int) -> int:
+    if isinstance(model, CompactLipShiFT):
+        return model.depths[stage]
+    return sum(isinstance(layer, Block) for layer in model.stages[stage].children())
+
+
+def _check_memory(config: TrainConfig, sketch: CertifiedModel, processes: int) -> None:
+    """The count errs low, so that no run that fits is refused."""
     on_cpu = runtime.device_type() == "cpu"
     memory = host_memory() if on_cpu else torch.cuda.get_device_properties().total_memory
     has = f"and this {'machine' if on_cpu else 'GPU'} has {memory / 1e9:,.1f} GB for each process"

@@ -97,7 +97,7 @@ def prepare(
 
         torch.manual_seed(config.seed)
         origin = start.origin_of(source, splits.train, config.model) if source else origin
-        limits.check_memory(config, start.create(config.model, splits.train, origin, "meta"), team.size)
+        limits.check(config, start.create(config.model, splits.train, origin, "meta"), team.size)
         model = start.create(config.model, splits.train, origin)
         model.value_range = as_value_range(config.data.value_range)
         if source and origin:
