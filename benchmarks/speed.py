@@ -6,6 +6,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,9 @@ import torch
 
 from timm_lipshift.audit import Certification, evaluate, verify, write_certificate
 from timm_lipshift.data import ImageSet, load_splits
-from timm_lipshift.models import open_model
+from timm_lipshift.models import LipShiFT, open_model
+from timm_lipshift.models.compact import CompactLipShiFT
+from timm_lipshift.models.placement import compact_inside, placed
 from timm_lipshift.training import load_config
 from timm_lipshift.training.run import prepare
 from timm_lipshift.training.runtime import forward_flops
@@ -61,18 +64,33 @@ def training(args: argparse.Namespace) -> None:
     print(f"peak memory {peak_gigabytes():.2f} GB")
 
 
-def proof(args: argparse.Namespace) -> None:
-    is_shipped = "." in args.name
-    model: Any = timm.create_model(args.name, pretrained=is_shipped).eval()
-    for weight in () if is_shipped else model.parameters():  # nothing at its tidy starting value
+def model_to_prove(args: argparse.Namespace) -> Any:
+    """Shipped weights if the name has a tag. Else random ones, with nothing at its tidy starting value."""
+    if "." in args.name:
+        return open_model(args.name)
+    model = timm.create_model(args.name, num_classes=args.classes)
+    source = CompactLipShiFT((48, 128, 256, 448), (2, 2, 6, 2), 3, args.classes) if args.placed else model
+    for weight in source.parameters():
         weight.data += 0.1 * weight.data.abs().mean() * torch.randn_like(weight)
-    x = torch.rand(500, 3, 32, 32)
+    if isinstance(source, CompactLipShiFT):
+        model.load_state_dict(placed(source, model))
+    return model.eval()
+
+
+@torch.no_grad()
+def proof(args: argparse.Namespace) -> None:
+    model = model_to_prove(args)
+    x = torch.rand(500, model.in_chans, *model.img_size)
     started = time.perf_counter()
     model.certify(x[:1])
     print(f"{args.name}: first proof {time.perf_counter() - started:.2f} s, peak {peak_gigabytes():.2f} GB")
-    with torch.no_grad():
-        certify, forward = alternating(lambda: model.certify(x), lambda: model(x), rounds=args.rounds)
-    print(f"later certify of 500 images: {certify / forward:.2f} x a forward pass of {forward:.3f} s")
+    compact = compact_inside(model) if isinstance(model, LipShiFT) else None
+    runners = {"a forward pass": model} | ({"the compact network's": compact.eval()} if compact else {})
+    for images, rounds in ((x, args.rounds), (x[:1], 10 * args.rounds)):
+        calls = (partial(call, images) for call in (model.certify, *runners.values()))
+        certify, *passes = alternating(*calls, rounds=rounds)
+        for name, seconds in zip(runners, passes, strict=True):
+            print(f"later certify of {len(images)}: {certify / seconds:.2f} x {name} of {seconds:.4f} s")
 
 
 def scaling(args: argparse.Namespace) -> None:
@@ -115,6 +133,8 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--data", default="cifar10")
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--classes", type=int, default=10, help="for `proof` with random weights")
+    parser.add_argument("--placed", action="store_true", help="for `proof`: place a random compact network")
     args = parser.parse_args()
     measurements[args.measurement](args)
 

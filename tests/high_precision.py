@@ -56,7 +56,7 @@ def forward(layer, x):
         case layers.AvgPool():
             return x.sum((1, 2)) / x[0].size
         case layers.NormalizedLinear():
-            return np.array([(row * x).sum() / length(row) for row in exact(layer.weight)]) + exact(
+            return np.array([(row * x).sum() / (length(row) or 1) for row in exact(layer.weight)]) + exact(
                 layer.bias
             )
         case layers.NormalizedHead():

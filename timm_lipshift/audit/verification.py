@@ -6,12 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import CertificationError, CheckFailedError, InputError
+from ..layers.conv import CENTRE_TAP
 from ..models import CertifiedModel, open_model, weights_digest
 from ..models.shipped import renamed
 from .certification import ABSOLUTE_SLACK, RELATIVE_SLACK, Certification, layer_shares
 from .inputs import map_between
 from .records import IN_MEMORY, CertificateFile, Header, ImageRecord, read_certificate
 from .tally import Tally
+
+# Release 0.1.0 bounded a kernel with one tap as it does any other. Its claims are weaker, and still true.
+_SUPERSEDED = {(method, CENTRE_TAP) for method in ("banded", "frequency", "zero")}
 
 
 def verify(
@@ -53,7 +57,7 @@ def verify(
 
 def _check_results(claimed: CertificateFile, actual: Certification, radii: list[float]) -> None:
     tally, listed = Tally(radii), {image.name for image in claimed.results}
-    skipped = set(claimed.data.skipped)
+    skipped, may_be_weaker = set(claimed.data.skipped), _has_superseded_bound(claimed, actual.header)
     if claimed.data.limit and skipped and listed | skipped != set(actual.inputs.samples.names()):
         actual.inputs.sample_after_skipping()
     for claim, image in zip_longest(claimed.results, actual):
@@ -70,7 +74,7 @@ def _check_results(claimed: CertificateFile, actual: Certification, radii: list[
             raise CheckFailedError(
                 f"The image {name!r} is missing from the data, unreadable, repeated or out of order"
             )
-        _check_image(claim, image, radii[0], actual.inputs.size)
+        _check_image(claim, image, radii[0], actual.inputs.size, may_be_weaker)
         tally.add(claim)
     found = actual.footer().data.model_dump(exclude={"source", "labels"})
     _require_same("The data's", claimed.data.model_dump(exclude={"source", "labels"}), found)
@@ -96,26 +100,36 @@ def _check_header(claimed: Header, actual: Header) -> None:
     _require_same("The model's", *(part.model.model_dump(exclude={"source"}) for part in (claimed, actual)))
     _require_same("The value range", claimed.threat_model.value_range, actual.threat_model.value_range)
     _require_same("The threat model's", claimed.threat_model.model_dump(), actual.threat_model.model_dump())
-    _check_bound("The Lipschitz bound", claimed.lipschitz, actual.lipschitz)
+    _check_bound(
+        "The Lipschitz bound", claimed.lipschitz, actual.lipschitz, _has_superseded_bound(claimed, actual)
+    )
     _require_same("The bound's number of layers", len(claimed.layers), len(actual.layers))
     for claim, layer in zip(claimed.layers, actual.layers, strict=True):
+        superseded = (claim.method, layer.method) in _SUPERSEDED
+        fields = {"name"} if superseded else {"name", "method"}
         _require_same(
-            "In the bound, a layer's",
-            *(part.model_dump(include={"name", "method"}) for part in (claim, layer)),
+            "In the bound, a layer's", *(part.model_dump(include=fields) for part in (claim, layer))
         )
-        _check_bound(f"The bound of layer {layer.name!r}", claim.lipschitz, layer.lipschitz)
+        _check_bound(f"The bound of layer {layer.name!r}", claim.lipschitz, layer.lipschitz, superseded)
     for claim, share in zip(
         claimed.layers, layer_shares([layer.lipschitz for layer in claimed.layers]), strict=True
     ):
         _require_same(f"The share of the bound in layer {claim.name!r}", claim.share, share)
 
 
-def _check_bound(what: str, claimed: float, proven: float) -> None:
-    if not proven <= claimed <= proven * (1 + 2 * RELATIVE_SLACK):
+def _has_superseded_bound(claimed: Header, actual: Header) -> bool:
+    pairs = zip(claimed.layers, actual.layers, strict=False)
+    return any((claim.method, layer.method) in _SUPERSEDED for claim, layer in pairs)
+
+
+def _check_bound(what: str, claimed: float, proven: float, may_be_weaker: bool) -> None:
+    if not proven <= claimed <= (math.inf if may_be_weaker else proven * (1 + 2 * RELATIVE_SLACK)):
         raise CheckFailedError(f"{what} is given as {claimed!r}, but the proof gives {proven!r}")
 
 
-def _check_image(claim: ImageRecord, image: ImageRecord, eps: float, input_size: tuple[int, ...]) -> None:
+def _check_image(
+    claim: ImageRecord, image: ImageRecord, eps: float, input_size: tuple[int, ...], may_be_weaker: bool
+) -> None:
     which = f"image {image.name!r}"
     if (claim.sha256, claim.size) != (image.sha256, image.size):
         raise CheckFailedError(f"The pixels of {which} are not the ones that were certified")
@@ -125,7 +139,8 @@ def _check_image(claim: ImageRecord, image: ImageRecord, eps: float, input_size:
         ("radius", claim.radius, image.radius, ABSOLUTE_SLACK),
         ("original radius", claim.original_radius, image.original_radius, ABSOLUTE_SLACK * max(scale, 1)),
     ):
-        if not max(0, proven * (1 - 2 * RELATIVE_SLACK) - 2 * slack) <= claimed <= proven:
+        least = 0 if may_be_weaker else max(0, proven * (1 - 2 * RELATIVE_SLACK) - 2 * slack)
+        if not least <= claimed <= proven:
             raise CheckFailedError(
                 f"The {what} of {which} is given as {claimed!r}, but the proof gives {proven!r}"
             )

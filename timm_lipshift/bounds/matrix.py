@@ -16,8 +16,15 @@ _CLOSE = 2.0**-12  # of two rows' squared lengths; above it, cancellation leaves
 def matrix_norm(matrix: Enclosure) -> float:
     """Bound the largest singular value of a matrix, to about nine digits."""
     unit, scale = rescaled(matrix.value)
-    norm = largest_norm([unit]) * scale if unit.any() else 0.0
+    norm = largest_norm([used_part(unit)]) * scale if unit.any() else 0.0
     return round_up(norm + matrix.error_norm())
+
+
+def used_part(matrix: Tensor) -> Tensor:
+    """Drop the rows and columns of zeros, which changes no norm."""
+    rows, columns = matrix.any(1), matrix.any(0)
+    matrix = matrix if rows.all() or not rows.any() else matrix[rows]
+    return matrix if columns.all() or not columns.any() else matrix[:, columns]
 
 
 def largest_norm(matrices: Iterable[Tensor]) -> float:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from .arithmetic import frobenius_up, rescaled
+from .matrix import used_part
 
 _UNIT_ROUNDOFF = 2.0**-24
 _SMALLEST_NORMAL = 2.0**-126  # what a number can lose to underflow, also where subnormals are flushed
@@ -40,12 +41,19 @@ class Rounding:
         return cls(gain, offset, error * gain + _SMALLEST_NORMAL, error * offset + underflow, gain + offset)
 
     @classmethod
-    def of_linear(cls, matrix: Tensor, bias: Tensor | None, positions: int) -> "Rounding":
-        """Model a float64 matrix and bias that are applied at each of so many positions."""
-        unit, scale = rescaled(matrix if matrix.shape[0] <= matrix.shape[1] else matrix.T)
-        gain = math.sqrt(float((unit @ unit.T).abs().sum(1).max())) * scale
+    def of_linear(
+        cls, matrix: Tensor, bias: Tensor | None, positions: int, gain: float | None = None
+    ) -> "Rounding":
+        """Model a float64 matrix and bias that are applied at each of so many positions.
+
+        `gain` bounds the matrix's norm. The default is quick, and tight only for orthogonal rows or columns.
+        """
+        entries, matrix = len(matrix) * positions, used_part(matrix)  # to add a zero is exact
+        if gain is None:
+            unit, scale = rescaled(matrix if matrix.shape[0] <= matrix.shape[1] else matrix.T)
+            gain = math.sqrt(float((unit @ unit.T).abs().sum(1).max())) * scale
         offset = 0.0 if bias is None else frobenius_up(bias) * math.sqrt(positions)
-        return cls.of(matrix.shape[0] * positions, gain, offset, matrix.shape[1], biased_terms(matrix))
+        return cls.of(entries, gain, offset, matrix.shape[1], biased_terms(matrix))
 
     def then(self, other: "Rounding") -> "Rounding":
         return Rounding(

@@ -17,7 +17,6 @@ from ..errors import InputError
 from ..models import CertifiedModel, class_names, shape_of, weights_digest
 from ..models.certifier import Certifier
 from ..models.inference import strict_inference
-from ..models.lipshift import Block
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -31,11 +30,6 @@ _MOST_BYTES = 2**31 - 2**26  # protobuf's limit, less room for the graph
 class _Certifying(nn.Module):
     def __init__(self, certifier: Certifier) -> None:
         super().__init__()
-        # `forward` skips a branch at scale zero, but a tracer cannot look at weights.
-        certifier.layers = [
-            layer.shift if type(layer) is Block and not layer.scale.any() else layer
-            for layer in certifier.layers
-        ]
         self.certifier = certifier
         self.layers = nn.ModuleList(certifier.layers)
         self.eval()

@@ -13,6 +13,7 @@ from ..errors import CertificationError
 from .audit import audit, register
 from .cache import Frozen, freeze
 from .limits import require_affordable_work
+from .narrow import Channels, Narrowed
 
 Size = tuple[int, ...]
 """One sample's shape: (channels, height, width), or (features,) after pooling."""
@@ -63,9 +64,23 @@ class LipschitzLayer(nn.Module):
         """Count the operations that proving this layer frequency by frequency takes, if it keeps its size."""
         return 0.0
 
+    # Short cuts that the weights allow. Only built-in layers are asked for them.
+
     def unread_weights(self) -> tuple[Tensor, ...]:
-        """List weights whose values cannot reach the output in eval mode. Only built-in layers are asked."""
+        """List weights whose values cannot reach the output in eval mode."""
         return ()
+
+    def at_rest(self) -> nn.Module | None:
+        """Give a part without weights that computes all that this layer does, if there is one."""
+        return None
+
+    def looks_narrow(self) -> bool:
+        """Guess, from a few weights, whether this layer makes it worth running its model `narrowed`."""
+        return False
+
+    def narrowed(self, channels: Channels | None) -> Narrowed | None:
+        """Give a float64 stand-in that takes only these channels (all, for None), if there is one."""
+        return None
 
 
 def work_of(frozen: Frozen, size: Size) -> float:
@@ -110,12 +125,23 @@ def as_size(size: Sequence[int]) -> Size:
 
 
 def weights(tensor: Tensor, *shape: int) -> Enclosure:
-    """Read weights for a proof. Any other shape could broadcast in `forward` and so escape the bound."""
+    """Read weights for a proof."""
+    require_shape(tensor, *shape)
+    return Enclosure.exact(tensor)
+
+
+def require_shape(tensor: Tensor, *shape: int) -> None:
+    """Any other shape could broadcast in `forward` and so escape the bound."""
     if tensor.shape != shape:
         raise CertificationError(
             f"it holds weights of shape {tuple(tensor.shape)} where {shape} fits its input"
         )
-    return Enclosure.exact(tensor)
+
+
+def given_channels(channels: Channels | None, width: int) -> Channels:
+    if channels and channels.width != width:
+        raise CertificationError(f"it takes {width} channels, and gets {channels.width}")
+    return channels or Channels.every(width)
 
 
 def require_parts(module: nn.Module, **parts: type | tuple[type, ...]) -> None:

@@ -1,6 +1,8 @@
 """Convolutions."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -9,9 +11,14 @@ from torch import Tensor, nn
 
 from ..bounds import Enclosure, Rounding, WorstCase, convolution_bound, matrix_norm
 from ..bounds.convolution import frequency_flops
+from ..errors import CertificationError
 from . import fused, winograd
 from .base import LayerBound, LipschitzLayer, Size, provable, weights
 from .limits import MOST_CONVOLVED_PIXELS, require_within
+from .narrow import Channels, NarrowConv, NarrowLiRes
+
+CENTRE_TAP = "centre tap"
+"""The method for a 3x3 kernel that is zero elsewhere, and so is one matrix for each pixel."""
 
 
 def orthogonal_(weight: Tensor) -> None:
@@ -19,6 +26,13 @@ def orthogonal_(weight: Tensor) -> None:
     if not weight.is_meta:
         with torch.no_grad():
             weight.copy_(nn.init.orthogonal_(torch.empty_like(weight, dtype=torch.float32)))
+
+
+def kernel_bound(kernel: Enclosure, size: Size) -> tuple[float, str]:
+    """Bound a zero-padded 3x3 convolution, or its centre tap alone, and name the method."""
+    if kernel.value.shape[2] == 1:
+        return matrix_norm(kernel[:, :, 0, 0]), CENTRE_TAP
+    return convolution_bound(kernel, size[1], size[2])
 
 
 @provable
@@ -88,6 +102,21 @@ class PatchConv(LipschitzLayer):
             norm, "cholesky", self.output_size(size), self.rounding(size), worst_case=self.worst_case(size)
         )
 
+    def narrow_part(self, given: Tensor) -> tuple[NarrowConv, Channels, Channels]:
+        """Give the part in use, what it reads and what it writes. Inputs not `given` are zero."""
+        outputs, patch = len(self.weight), self.weight.shape[2]
+        kernel = weights(self.weight, outputs, len(given), patch, patch).value
+        bias = None if self.bias is None else weights(self.bias, outputs).value
+        in_use = kernel.flatten(2).any(2) & given
+        read = Channels.where(in_use.any(0))
+        written = Channels.where(in_use.any(1) if bias is None else in_use.any(1) | (bias != 0))
+        rows = list(written.held)
+        return (
+            NarrowConv(kernel[rows][:, list(read.held)], None if bias is None else bias[rows]),
+            read,
+            written,
+        )
+
     def extra_repr(self) -> str:
         outputs, inputs, patch, _ = self.weight.shape
         return f"{inputs}, {outputs}, patch_size={patch}, bias={self.bias is not None}"
@@ -118,41 +147,70 @@ class LiResConv(LipschitzLayer):
             mixed = F.conv2d(x, self.weight, self.bias, padding=1)
         return torch.addcmul(x, self.scale[:, None, None], mixed)
 
-    def kernel(self, channels: int) -> Enclosure:
-        """Give the [out, in, 3, 3] kernel of `I + scale * conv`."""
-        identity = Enclosure.exact(F.pad(torch.eye(channels)[:, :, None, None], (1, 1, 1, 1)))
-        scale = weights(self.scale, channels).reshape(-1, 1, 1, 1)
-        return identity + scale * weights(self.weight, channels, channels, 3, 3)
+    def is_matrix(self) -> bool:
+        """Say whether the kernel is zero outside its centre tap."""
+        if self.weight.shape[2:] != (3, 3) or self.weight[:1, :, 0].any():  # a dense one shows at once
+            return False
+        return bool(self.weight.count_nonzero() == self.weight[:, :, 1, 1].count_nonzero())
 
-    def rounding(self, size: Size) -> Rounding:
-        scale = Rounding.of(math.prod(size), self._largest_scale(size))
-        return Rounding.of_linear(*self._affine(size)).then(scale).plus_input()
+    def taps(self, channels: int) -> Enclosure:
+        """Give the [out, in, 3, 3] kernel, or its centre tap as [out, in, 1, 1] if that is all of it."""
+        if self.weight.shape == (channels, channels, 3, 3) and self.is_matrix():
+            return Enclosure.exact(self.weight[:, :, 1:2, 1:2])
+        return weights(self.weight, channels, channels, 3, 3)
 
-    def worst_case(self, size: Size) -> WorstCase:
-        return (
-            WorstCase.of_linear(*self._affine(size))
-            .then(WorstCase(1, self._largest_scale(size)))
-            .plus_input()
+    def kernel(self, channels: int, taps: Enclosure | None = None) -> Enclosure:
+        """Give the [out, in, 3, 3] kernel of `I + scale * conv`, or one shaped as the given `taps`."""
+        taps = taps or weights(self.weight, channels, channels, 3, 3)
+        identity = F.pad(torch.eye(channels)[:, :, None, None], (taps.value.shape[2] // 2,) * 4)
+        return Enclosure.exact(identity) + weights(self.scale, channels).reshape(-1, 1, 1, 1) * taps
+
+    def rounding(self, size: Size, taps: Enclosure | None = None) -> Rounding:
+        taps = taps or self.taps(size[0])
+        matrix, bias, positions = self._affine(size, taps)
+        # Each pixel enters nine patches, which triples the norm, unless only the centre counts.
+        product = (
+            Rounding.of_linear(matrix, bias, positions, gain=matrix_norm(Enclosure(matrix, matrix.abs())))
+            if taps.value.shape[2] == 1
+            else Rounding.of_linear(3 * matrix, bias, positions)
         )
+        return product.then(Rounding.of(math.prod(size), self._largest_scale(size))).plus_input()
 
-    def _affine(self, size: Size) -> tuple[Tensor, Tensor, int]:
-        channels, height, width = size
-        matrix = weights(self.weight, channels, channels, 3, 3).value.flatten(1)
-        # Each pixel enters nine patches, which triples the norm.
-        return 3 * matrix, weights(self.bias, channels).value, height * width
+    def worst_case(self, size: Size, taps: Enclosure | None = None) -> WorstCase:
+        matrix, bias, positions = self._affine(size, taps or self.taps(size[0]))
+        product = replace(WorstCase.of_linear(3 * matrix, bias, positions), roundings=9 * size[0] + 1)
+        return product.then(WorstCase(1, self._largest_scale(size))).plus_input()
+
+    def narrow_part(self, given: Tensor, written: Sequence[int]) -> tuple[NarrowLiRes, Channels]:
+        """Give the part that makes the `written` channels from those `given`, and what it reads."""
+        channels, rows = len(given), list(written)
+        taps = self.taps(channels).value[rows]
+        if taps.shape[2] != 1:
+            raise CertificationError("its kernel is no matrix")
+        read = Channels.where(taps.flatten(1).any(0).index_fill(0, torch.tensor(rows), True) & given)
+        conv = NarrowConv(taps[:, list(read.held)], weights(self.bias, channels).value[rows])
+        return NarrowLiRes(read.held, written, conv, weights(self.scale, channels).value), read
+
+    def _affine(self, size: Size, taps: Enclosure) -> tuple[Tensor, Tensor, int]:
+        return taps.value.flatten(1), weights(self.bias, size[0]).value, size[1] * size[2]
 
     def _largest_scale(self, size: Size) -> float:
         return float(weights(self.scale, size[0]).magnitude.max())
 
     def frequency_work(self, size: Size) -> float:
+        if self.is_matrix():
+            return 0.0
         channels, height, width = size
         what = f"Use smaller images. A 3x3 convolution would be proven on {height}x{width}, too many pixels"
         require_within(height * width, MOST_CONVOLVED_PIXELS, what)
         return frequency_flops(channels, height, width)
 
     def prove(self, size: Size) -> LayerBound:
-        norm, method = convolution_bound(self.kernel(size[0]), size[1], size[2])
-        return LayerBound(norm, method, size, self.rounding(size), worst_case=self.worst_case(size))
+        taps = self.taps(size[0])
+        norm, method = kernel_bound(self.kernel(size[0], taps), size)
+        return LayerBound(
+            norm, method, size, self.rounding(size, taps), worst_case=self.worst_case(size, taps)
+        )
 
     def extra_repr(self) -> str:
         return str(len(self.weight))

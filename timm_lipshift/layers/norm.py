@@ -1,6 +1,7 @@
 """Normalisation that never divides by anything learnt from the input."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from timm.layers import register_notrace_module
@@ -11,6 +12,7 @@ from ..bounds.arithmetic import frobenius_up
 from ..errors import CertificationError
 from . import fused
 from .base import LayerBound, LipschitzLayer, Size, provable, weights
+from .narrow import Channels, NarrowNorm
 
 
 @provable
@@ -80,6 +82,14 @@ class CenterNorm(LipschitzLayer):
         return LayerBound(
             matrix_norm(matrix), "cholesky", size, self.rounding(size), worst_case=self.worst_case(size)
         )
+
+    def writes(self, width: int) -> Tensor:
+        """Mark the channels in which the output can be other than zero."""
+        return (self._gain(width).value != 0) | (weights(self.bias, width).value != 0)
+
+    def narrow_part(self, channels: Channels, wanted: Sequence[int]) -> NarrowNorm:
+        gain, bias = self._gain(channels.width).value, weights(self.bias, channels.width).value
+        return NarrowNorm(channels, wanted, gain, bias)
 
     def _gain_and_offset(self, size: Size) -> tuple[float, float]:
         channels, height, width = size

@@ -2,11 +2,12 @@
 
 import torch
 from timm.layers import register_notrace_module
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..errors import CertificationError
 from . import fused
 from .base import LayerBound, LipschitzLayer, Size, provable
+from .narrow import BatchLast, Channels, Narrowed, NarrowShift
 
 
 @provable
@@ -42,6 +43,13 @@ class Shift(LipschitzLayer):
         if self.divisions < 4:
             raise CertificationError(f"it needs at least four divisions, and has {self.divisions}")
         return LayerBound(1.0, "permutation", size)
+
+    def narrowed(self, channels: Channels | None) -> Narrowed | None:
+        if channels is None or self.circular or self.divisions < 4:
+            return None
+        group = channels.width // self.divisions
+        directions = [min(channel // group, 4) if group else 4 for channel in channels.held]
+        return (BatchLast(NarrowShift(directions)) if min(directions) < 4 else nn.Identity()), channels
 
     def extra_repr(self) -> str:
         return f"divisions={self.divisions}, circular={self.circular}"

@@ -12,8 +12,9 @@ from timm.models._features import feature_take_indices
 from torch import Tensor, nn
 
 from ..bounds import Certificate
+from ..bounds.arithmetic import flushes_subnormals
 from ..errors import CertificationError, InputError
-from ..layers import LayerBound, LipschitzSequential, NormalizedHead
+from ..layers import LayerBound, LipschitzLayer, LipschitzSequential, NormalizedHead, fused
 from ..layers.audit import audit
 from ..layers.base import Size, as_size
 from ..layers.container import Step, steps_of, total_bound
@@ -65,12 +66,36 @@ class CertifiedModel(nn.Module):
         self.head = head
 
     def forward_features(self, x: Tensor) -> Tensor:
+        if not self.training and fused.applies(x):
+            features = self._narrow_features(x)
+            if features is not None:
+                return features
         x = self.stem(x)
         if self.grad_checkpointing and not torch.jit.is_scripting():
             for stage in self.stages:
                 x = _checkpointed(stage, x)
             return x
         return self.stages(x)
+
+    @torch.jit.unused
+    def _narrow_features(self, x: Tensor) -> Tensor | None:
+        """Run only the channels in use, as `certify` does, where nobody could tell the difference."""
+        plain = x.is_cpu and x.ndim == 4 and x.dtype in (torch.float32, torch.float64)
+        if not plain or torch.is_autocast_enabled("cpu") or flushes_subnormals():
+            return None
+        if torch.is_grad_enabled() and any(weight.requires_grad for weight in self.parameters()):
+            return None
+        layers = (layer for stage in self.stages.children() for layer in stage.children())
+        if not any(isinstance(layer, LipschitzLayer) and layer.looks_narrow() for layer in layers):
+            return None
+        if any(part.training or part._backward_hooks or part._backward_pre_hooks for part in self.modules()):
+            return None
+        try:
+            view = self.frozen_view()
+            trunk = view.narrow_trunk() if view.dtypes == {x.dtype} and view.weights[0].is_cpu else None
+        except CertificationError:  # such as for a hook, which is to see the layers themselves
+            return None
+        return None if trunk is None else trunk(x)
 
     def forward_head(self, x: Tensor, pre_logits: bool = False) -> Tensor:
         return self.head(x, pre_logits=pre_logits)

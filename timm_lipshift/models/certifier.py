@@ -141,6 +141,8 @@ def _worst_case(bound: LayerBound) -> WorstCase:
 
 
 def _norms(x: Tensor, wide: bool) -> Tensor:
+    if not wide and x.ndim == 4 and x.stride(0) == 1:  # a narrow layer's, with the batch last
+        return x.permute(1, 2, 3, 0).flatten(0, 2).square().sum(0).sqrt()
     if x.ndim == 4 and not x.is_contiguous():
         x = x.permute(0, 2, 3, 1)
     return torch.linalg.vector_norm(x.flatten(1).cpu().double() if wide else x.flatten(1), dim=1)

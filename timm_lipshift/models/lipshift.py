@@ -13,7 +13,7 @@ from timm.layers import DropPath
 from timm.models import register_model
 from torch import Tensor, nn
 
-from ..bounds import Enclosure, Rounding, WorstCase, convolution_bound, matrix_norm, round_up
+from ..bounds import Enclosure, Rounding, WorstCase, matrix_norm, round_up
 from ..errors import InputError
 from ..layers import (
     CenterNorm,
@@ -30,7 +30,9 @@ from ..layers import (
     provable,
 )
 from ..layers.audit import IDENTITIES_AT_INFERENCE
-from ..layers.base import Size, require_parts, weights
+from ..layers.base import Size, given_channels, require_parts, require_shape, weights
+from ..layers.conv import kernel_bound
+from ..layers.narrow import BatchLast, Channels, Narrowed, NarrowResidual, Pick
 from .base import CertifiedModel
 from .builder import build, record_shape, require_counts, require_rates, variant_cfgs
 from .core import expand_core
@@ -60,20 +62,34 @@ class Block(LipschitzLayer):
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.shift(x)
-        if not self.training and fused.applies(x) and self._rests():
-            return x
+        may_rest = not self.training
+        if may_rest and fused.applies(x) and x.is_cpu:  # a tracer cannot look, and a GPU would have to wait
+            may_rest = self._rests()
+            if may_rest and not self._learns():
+                return x
         branch = self.drop_path(self.act(self.conv(self.norm(x))))
+        if may_rest:  # zero times infinity must not spoil what the proof takes for a plain shift
+            branch = torch.where(self.scale.any(), branch, branch.nan_to_num(0.0, 0.0, 0.0))
         return torch.addcmul(x, self.scale[:, None, None], branch)
 
     @torch.jit.unused
     def _rests(self) -> bool:
-        """A branch at scale zero adds nothing. Skip it, unless it is to learn or a GPU would have to wait."""
-        learns = torch.is_grad_enabled() and any(weight.requires_grad for weight in self.parameters())
-        return self.scale.is_cpu and not self.scale.any() and not learns
+        """A branch at scale zero adds nothing."""
+        return not self.scale.any()
+
+    @torch.jit.unused
+    def _learns(self) -> bool:
+        return torch.is_grad_enabled() and any(weight.requires_grad for weight in self.parameters())
 
     def pair_scale(self) -> Tensor:
         """MaxMin may send a channel to either place in its pair, so it may meet the larger scale."""
         return torch.maximum(*self.scale.abs().chunk(2)).repeat(2)
+
+    def unread_weights(self) -> tuple[Tensor, ...]:
+        return (self.conv.weight,) if type(self.conv) is LiResConv and self._rests() else ()
+
+    def at_rest(self) -> nn.Module | None:
+        return self.shift if self._rests() else None
 
     def frequency_work(self, size: Size) -> float:
         written = 2 * int(self.scale.count_nonzero())  # at most, with each one's partner
@@ -82,6 +98,44 @@ class Block(LipschitzLayer):
         return self.conv.frequency_work((min(size[0], written), *size[1:]))
 
     def prove(self, size: Size) -> LayerBound:
+        self._require_parts(size)
+        channels = size[0]
+        largest_scale = float(weights(self.scale, channels).magnitude.max())
+        # No path lets a resting kernel reach the output, so a tap of zeros stands for it.
+        taps = self.conv.taps(channels) if largest_scale else Enclosure.exact(torch.zeros(1, 1, 1, 1))
+        worst_case = self.norm.worst_case(size).then(self.conv.worst_case(size, taps))
+        worst_case = worst_case.then(WorstCase(1, largest_scale)).plus_input()
+        if not largest_scale:
+            return LayerBound(round_up(1.0), "at rest", size, worst_case=worst_case)
+        scale = Enclosure.exact(self.pair_scale()).reshape(-1, 1, 1, 1)
+        written = scale.value.flatten() != 0
+        kernel = self.norm.before(scale[written] * self.conv.kernel(channels, taps)[written])
+        branch, method = kernel_bound(kernel, size)
+        rounding = self.norm.rounding(size).then(self.conv.rounding(size, taps))
+        rounding = rounding.then(Rounding.of(math.prod(size), largest_scale)).plus_input()
+        return LayerBound(round_up(1 + branch), method, size, rounding, worst_case=worst_case)
+
+    def looks_narrow(self) -> bool:
+        if type(self.conv) is not LiResConv or self._rests():
+            return False
+        return not self.conv.weight[int(self.scale.abs().argmax()), :, 0].any()
+
+    def narrowed(self, channels: Channels | None) -> Narrowed | None:
+        width = len(self.scale)
+        self._require_parts((width, 1, 1))
+        channels, scale = given_channels(channels, width), weights(self.scale, width).value
+        shift = self.shift.narrowed(channels) if isinstance(self.shift, Shift) else (nn.Identity(), channels)
+        if self._rests():
+            return shift
+        if shift is None or not self.conv.is_matrix():
+            return None
+        written = Channels.where(self.pair_scale().cpu() != 0).held
+        conv, read = self.conv.narrow_part(self.norm.writes(width), written)
+        branch = nn.Sequential(self.norm.narrow_part(channels, read.held), conv)
+        residual = NarrowResidual(channels, written, branch, scale)
+        return nn.Sequential(shift[0], BatchLast(residual)), residual.output
+
+    def _require_parts(self, size: Size) -> None:
         require_parts(
             self,
             shift=(Shift, nn.Identity),
@@ -90,21 +144,10 @@ class Block(LipschitzLayer):
             act=MaxMin,
             drop_path=IDENTITIES_AT_INFERENCE,
         )
-        channels, height, width = size
         if isinstance(self.shift, Shift):
             self.shift.prove(size)
         self.act.prove(size)
-        largest_scale = float(weights(self.scale, channels).magnitude.max())
-        branch, method = 0.0, "at rest"
-        if largest_scale:
-            scale = Enclosure.exact(self.pair_scale()).reshape(-1, 1, 1, 1)
-            kernel = self.norm.before(scale * self.conv.kernel(channels))
-            branch, method = convolution_bound(kernel, height, width)
-        rounding = self.norm.rounding(size).then(self.conv.rounding(size))
-        rounding = rounding.then(Rounding.of(math.prod(size), largest_scale)).plus_input()
-        worst_case = self.norm.worst_case(size).then(self.conv.worst_case(size))
-        worst_case = worst_case.then(WorstCase(1, largest_scale)).plus_input()
-        return LayerBound(round_up(1 + branch), method, size, rounding, worst_case=worst_case)
+        require_shape(self.conv.weight, size[0], size[0], 3, 3)
 
 
 @provable
@@ -130,6 +173,15 @@ class PatchEmbed(LipschitzLayer):
         worst_case = self.conv.worst_case(size).then(self.norm.worst_case(output))
         return LayerBound(norm, "cholesky", output, rounding, worst_case=worst_case)
 
+    def narrowed(self, channels: Channels | None) -> Narrowed:
+        require_parts(self, conv=PatchConv, norm=CenterNorm)
+        channels = given_channels(channels, self.conv.weight.shape[1])
+        conv, read, made = self.conv.narrow_part(torch.ones(channels.width, dtype=torch.bool))
+        written = Channels.where(self.norm.writes(made.width))
+        return BatchLast(
+            Pick(channels.held, read.held), conv, self.norm.narrow_part(made, written.held)
+        ), written
+
 
 @provable
 class PatchMerge(LipschitzLayer):
@@ -153,6 +205,12 @@ class PatchMerge(LipschitzLayer):
         rounding = self.norm.rounding(size).then(self.conv.rounding(size))
         worst_case = self.norm.worst_case(size).then(self.conv.worst_case(size))
         return LayerBound(norm, "cholesky", output, rounding, worst_case=worst_case)
+
+    def narrowed(self, channels: Channels | None) -> Narrowed:
+        require_parts(self, norm=CenterNorm, conv=PatchConv)
+        channels = given_channels(channels, len(self.norm.weight))
+        conv, read, written = self.conv.narrow_part(self.norm.writes(channels.width))
+        return BatchLast(self.norm.narrow_part(channels, read.held), conv), written
 
 
 @provable

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from ..errors import CertificationError
 from ..layers import LayerBound
 from ..layers.base import Size
-from ..layers.cache import Frozen, FrozenStep, copy_of, freeze, private_arithmetic
+from ..layers.cache import Frozen, FrozenStep, copy_of, freeze, private_arithmetic, refusal
 from ..layers.container import Step, prove_steps, require_finite, total_bound
+from ..layers.narrow import Channels, Narrowed, Widen
 from .certifier import Certifier, Proof
 
 Result = TypeVar("Result")
@@ -25,6 +26,7 @@ class View:
         self.built_in = all(part.built_in for _, part in parts)
         self.weights = [tensor for _, part in parts for tensor in part.floating_weights()]
         self.dtypes = {weight.dtype for weight in self.weights}
+        self.is_narrow = self.built_in and any(part.module.looks_narrow() for _, part in parts)
         self._results: dict[Hashable, Any] = {}
 
     def layer_bounds(self, size: Size) -> list[LayerBound]:
@@ -40,11 +42,25 @@ class View:
 
     def certifier(self, size: Size, exact: bool = False) -> Certifier:
         def build() -> Certifier:
-            proof = self.proof(size)
-            layers = [_in_float64(name, part) if exact else part.module for name, part in self.parts]
-            return Certifier(proof, layers, [bound.output_size for bound in proof.bounds], exact)
+            proof, layers = self.proof(size), self._layers(exact)
+            sizes = [
+                bound.output_size if channels is None else (len(channels.held), *bound.output_size[1:])
+                for bound, (_, channels) in zip(proof.bounds, layers, strict=True)
+            ]
+            return Certifier(proof, [layer for layer, _ in layers], sizes, exact)
 
         return self._once(("certifier", size, exact), build)
+
+    def narrow_trunk(self) -> nn.Module | None:
+        """Give what computes the features from the channels in use alone, if the weights call for that."""
+
+        def build() -> nn.Module:
+            *trunk, _ = self._layers(False)
+            channels = trunk[-1][1] if trunk else None
+            widen = Widen(channels) if channels else nn.Identity()
+            return nn.Sequential(*(layer for layer, _ in trunk), widen)
+
+        return self._once("narrow trunk", build) if self.is_narrow else None
 
     def head_is_fresh(self) -> bool:
         name, head = self.parts[-1]
@@ -58,6 +74,25 @@ class View:
                 "its rounding could change a label inside the radius. Certify and run model.float()"
             )
         return self.weights[0]
+
+    def _layers(self, exact: bool) -> list[tuple[nn.Module, Channels | None]]:
+        """Give what computes each part, and the channels that it gives if those are not all."""
+
+        def build() -> list[tuple[nn.Module, Channels | None]]:
+            like = torch.empty(0, dtype=torch.float64) if exact else self.reference_weight()
+            layers: list[tuple[nn.Module, Channels | None]] = []
+            channels = None
+            for name, part in self.parts:
+                if narrow := self.is_narrow and _narrowed(name, part, channels):
+                    layer, channels = narrow[0].to(like.dtype).to(like.device), narrow[1]
+                else:
+                    layer = _wide(name, part, exact)
+                    if channels:
+                        layer, channels = nn.Sequential(Widen(channels).to(like.device), layer), None
+                layers.append((layer, channels))
+            return layers
+
+        return self._once(("layers", exact), build)
 
     def _once(self, key: Hashable, compute: Callable[[], Result]) -> Result:
         if key not in self._results:
@@ -77,6 +112,19 @@ def view_of(model: nn.Module, steps: Sequence[Step]) -> View:
         if all(part.can_be_kept for _, part in parts):  # another copy could refer to the model, and pin it
             _VIEWS[model] = view
     return view
+
+
+def _narrowed(name: str, part: Frozen, channels: Channels | None) -> Narrowed | None:
+    try:
+        return part.module.narrowed(channels)
+    except CertificationError as error:
+        raise refusal(name, part.module, error) from None
+
+
+def _wide(name: str, part: Frozen, exact: bool) -> nn.Module:
+    if part.built_in and (rest := part.module.at_rest()) is not None:
+        return rest
+    return _in_float64(name, part) if exact else part.module
 
 
 def _in_float64(name: str, part: Frozen) -> nn.Module:
