@@ -28,7 +28,8 @@ _BYTES_PER_WEIGHT, _BYTES_PER_VALUE = 12, 4
 
 def check_before_reading(config: TrainConfig, processes: int) -> None:
     """Large images take long to read, so first try the least that they can be: grey, and of two classes."""
-    arguments = config.model.arguments() | {"in_chans": 1, "num_classes": 2, "img_size": config.data.img_size}
+    arguments = config.model.arguments()
+    arguments.update(in_chans=1, num_classes=2, img_size=config.data.img_size)
     sketch = timm.create_model(config.model.name, **arguments, device="meta")
     check(config, cast(CertifiedModel, sketch), processes)
 
