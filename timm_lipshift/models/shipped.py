@@ -65,7 +65,7 @@ def renamed(name: str, sha256: str) -> str | None:
 
 
 def nearest(name: str) -> str:
-    """Give the shipped name to use for one that has no weights: first its data set, then its family and size."""
+    """Give the shipped name to use for one without weights: first its data set, then its family and size."""
     variant, _, tag = name.partition(".")
     dataset = tag if tag in {shipped.dataset for shipped in SHIPPED.values()} else DEFAULT_TAG
     stand_in = _STAND_INS.get(variant, variant)
