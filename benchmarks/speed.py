@@ -64,6 +64,22 @@ def training(args: argparse.Namespace) -> None:
     print(f"peak memory {peak_gigabytes():.2f} GB")
 
 
+def kernel(args: argparse.Namespace) -> None:
+    """A recipe's steps with the C kernel, against the eager ones that every other machine takes."""
+
+    def stepper(uses_kernel: bool) -> Callable[[], object]:
+        overrides = [f"data.source={args.data}", f"runtime.kernel={uses_kernel}", *args.overrides]
+        with tempfile.TemporaryDirectory() as output:
+            trainer, steps = prepare(load_config(args.name, overrides), Path(output)), count()
+        if trainer.progress.choices.get("kernel") != uses_kernel:
+            raise SystemExit("The kernel does not apply to this recipe on this machine")
+        return lambda: trainer.step(next(steps))
+
+    fast, eager = alternating(stepper(True), stepper(False), rounds=args.rounds)
+    images = load_config(args.name, args.overrides).batch_size
+    print(f"{args.name}: {images / fast:.0f} against {images / eager:.0f} images/s, {eager / fast:.2f} x")
+
+
 def model_to_prove(args: argparse.Namespace) -> Any:
     """Shipped weights if the name has a tag. Else random ones, with nothing at its tidy starting value."""
     if "." in args.name:
@@ -126,7 +142,13 @@ def certificate(args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    measurements = {"training": training, "proof": proof, "scaling": scaling, "certificate": certificate}
+    measurements = {
+        "training": training,
+        "kernel": kernel,
+        "proof": proof,
+        "scaling": scaling,
+        "certificate": certificate,
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("measurement", choices=measurements)
     parser.add_argument("name", help="a model, or for `training` a recipe")

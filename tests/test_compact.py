@@ -162,6 +162,23 @@ def test_a_run_exports_the_real_architecture(run):
     torch.testing.assert_close(model.train()(x), model.eval()(x))
 
 
+def test_float16_is_refused_before_any_weight_is_lost(run):
+    model, x = open_model(run), torch.rand(4, 1, 8, 8)
+    logits = model(x)
+    for attempt in (
+        model.half,
+        partial(model.to, torch.float16),
+        partial(open_model, run, dtype=torch.float16),
+    ):
+        with pytest.raises(InputError, match="float16 cannot hold"):
+            attempt()
+    for gradients in (True, False):
+        with pytest.raises(InputError, match="float16 cannot hold"), torch.autocast("cpu", torch.float16):
+            model.requires_grad_(gradients)(x)
+    torch.testing.assert_close(model(x), logits)
+    torch.testing.assert_close(model.bfloat16()(x.bfloat16()).float(), logits, atol=0.03, rtol=0)
+
+
 def test_it_resumes_to_the_same_bits_with_generated_images(tmp_path, monkeypatch):
     np.savez(tmp_path / "more.npz", image=np.zeros((50, 8, 8, 1), np.uint8), label=np.arange(50) % 10)
     more = ["max_steps=4", "--generated", str(tmp_path / "more.npz")]

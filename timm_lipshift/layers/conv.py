@@ -1,6 +1,9 @@
 """Convolutions."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -19,6 +22,18 @@ from .narrow import Channels, NarrowConv, NarrowLiRes
 
 CENTRE_TAP = "centre tap"
 """The method for a 3x3 kernel that is zero elsewhere, and so is one matrix for each pixel."""
+
+_ABOUT_TO_BE_LOADED = ContextVar("about_to_be_loaded", default=False)
+
+
+@contextmanager
+def kernels_about_to_be_loaded(loaded: bool) -> Iterator[None]:
+    """Start each LiResConv as the identity meanwhile. Orthogonal starts would be most of a load's time."""
+    token = _ABOUT_TO_BE_LOADED.set(loaded)
+    try:
+        yield
+    finally:
+        _ABOUT_TO_BE_LOADED.reset(token)
 
 
 def orthogonal_(weight: Tensor) -> None:
@@ -138,7 +153,7 @@ class LiResConv(LipschitzLayer):
         self.weight = nn.Parameter(torch.empty(channels, channels, 3, 3, device=device, dtype=dtype))
         self.bias = nn.Parameter(torch.zeros(channels, device=device, dtype=dtype))
         self.scale = nn.Parameter(torch.full((channels,), float(scale), device=device, dtype=dtype))
-        orthogonal_(self.weight)
+        (nn.init.zeros_ if _ABOUT_TO_BE_LOADED.get() else orthogonal_)(self.weight)
 
     def forward(self, x: Tensor) -> Tensor:
         if self.training and fused.applies(x) and winograd.pays(x):

@@ -5,8 +5,8 @@ The paper's network, under a bound that holds. `docs/models.md` lists where it d
 
 import math
 from collections import OrderedDict
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Self
 
 import torch
 from timm.layers import DropPath
@@ -31,7 +31,7 @@ from ..layers import (
 )
 from ..layers.audit import IDENTITIES_AT_INFERENCE
 from ..layers.base import Size, given_channels, require_parts, require_shape, weights
-from ..layers.conv import kernel_bound
+from ..layers.conv import kernel_bound, kernels_about_to_be_loaded
 from ..layers.narrow import BatchLast, Channels, Narrowed, NarrowResidual, Pick
 from .base import CertifiedModel
 from .builder import build, record_shape, require_counts, require_rates, variant_cfgs
@@ -63,6 +63,8 @@ class Block(LipschitzLayer):
     def forward(self, x: Tensor) -> Tensor:
         x = self.shift(x)
         may_rest = not self.training
+        if may_rest and fused.applies(x):
+            self._refuse_float16_autocast(x)
         if may_rest and fused.applies(x) and x.is_cpu:  # a tracer cannot look, and a GPU would have to wait
             may_rest = self._rests()
             if may_rest and not self._learns():
@@ -71,6 +73,13 @@ class Block(LipschitzLayer):
         if may_rest:  # zero times infinity must not spoil what the proof takes for a plain shift
             branch = torch.where(self.scale.any(), branch, branch.nan_to_num(0.0, 0.0, 0.0))
         return torch.addcmul(x, self.scale[:, None, None], branch)
+
+    @torch.jit.unused
+    def _refuse_float16_autocast(self, x: Tensor) -> None:
+        device = x.device.type
+        is_on = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+        if is_on and torch.get_autocast_dtype(device) == torch.float16 and has_placed_gain(self.scale):
+            raise InputError(NO_FLOAT16)
 
     @torch.jit.unused
     def _rests(self) -> bool:
@@ -281,6 +290,13 @@ class LipShiFT(CertifiedModel):
         )
         record_shape(self, locals())
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Every cast comes through here. Refuse the one that would round placed weights to zero."""
+        scales = [block.scale for block in self.modules() if isinstance(block, Block)]
+        if scales and fn(scales[0].new_zeros(1)).dtype == torch.float16 and any(map(has_placed_gain, scales)):
+            raise InputError(NO_FLOAT16)
+        return super()._apply(fn, recurse)
+
 
 def _expanded(state: State, model: LipShiFT) -> State:
     """timm's checkpoint filter: shipped files hold only the part that was trained."""
@@ -296,14 +312,15 @@ def _expanded(state: State, model: LipShiFT) -> State:
 def _create(
     variant: str, pretrained: bool, embed_dim: int, depths: Sequence[int], /, **kwargs: Any
 ) -> LipShiFT:
-    return build(
-        LipShiFT,
-        variant,
-        pretrained,
-        {"embed_dim": embed_dim, "depths": depths},
-        pretrained_filter_fn=_expanded,
-        **kwargs,
-    )
+    with kernels_about_to_be_loaded(pretrained):
+        return build(
+            LipShiFT,
+            variant,
+            pretrained,
+            {"embed_dim": embed_dim, "depths": depths},
+            pretrained_filter_fn=_expanded,
+            **kwargs,
+        )
 
 
 default_cfgs = variant_cfgs(

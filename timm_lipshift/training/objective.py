@@ -1,5 +1,7 @@
 """From images to the loss, in one forward pass, so that gradients through the estimate are reduced too."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
@@ -17,7 +19,7 @@ class Objective(nn.Module):
         self.estimate = LipschitzEstimate(
             model, config.estimate.vectors, orthogonal_weights(model, config.optimizer)
         )
-        self.features = model.forward_features
+        self.features: Callable[..., Tensor] = model.forward_features
 
     def forward(self, images: Tensor, labels: Tensor, eps: float) -> Tensor:
         features = self.features(images)

@@ -33,7 +33,7 @@ class _Unit:
 
     def matrix(self) -> Tensor:
         """Centring over channels is linear, and cheaper on the weights than on the images."""
-        weight = self.conv.weight
+        weight: Tensor = self.conv.weight
         if self.centre_inputs:
             weight = weight - weight.mean(1, keepdim=True)
         if self.centre_outputs:
@@ -61,14 +61,15 @@ def fused_features(model: CertifiedModel) -> Callable[[Tensor], Tensor] | None:
     units, last_layers = _units(model)
     if not (units and is_available()):
         return None
-    products, size, act = [], (model.in_chans, *model.img_size), None
+    size: tuple[int, ...] = (model.in_chans, *model.img_size)
+    products, act = [], None
     for unit in units:
         channels, height, width = size
         folded = int(channels * act.fraction) if isinstance(act, PartialAbs) else 0
         products.append(
             Product(unit.sources(*size), height * width, channels, folded, isinstance(act, MaxMin))
         )
-        size, act = unit.conv.output_size(size), unit.act  # type: ignore[assignment]
+        size, act = unit.conv.output_size(size), unit.act
 
     def features(images: Tensor) -> Tensor:
         with torch.autocast("cpu", enabled=False):
@@ -96,7 +97,11 @@ def _units(model: CertifiedModel) -> tuple[list[_Unit], list[nn.Module]]:
             if rest and type(rest[0]) in kinds:
                 found[role] = rest.pop(0)
         conv = found.get("conv")
-        if not conv or conv.bias is not None or ("act" in found and "centre_batch" not in found):
+        if (
+            not isinstance(conv, PatchConv)
+            or conv.bias is not None
+            or ("act" in found and "centre_batch" not in found)
+        ):
             return units, layers
         units.append(_Unit(**found))  # type: ignore[arg-type]
         layers = rest
