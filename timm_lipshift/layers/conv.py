@@ -1,10 +1,9 @@
 """Convolutions."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from collections.abc import Sequence
 from dataclasses import replace
 
 import torch

@@ -90,7 +90,7 @@ def fused_features(model: CertifiedModel) -> Callable[[Tensor], Tensor] | None:
 def _units(model: CertifiedModel) -> tuple[list[_Unit], list[nn.Module]]:
     """Give the units that the stages open with, and the layers that are left after them."""
     layers: list[nn.Module] = list(_flattened(model.stages))
-    units = []
+    units: list[_Unit] = []
     while True:
         rest, found = layers.copy(), {}
         for role, kinds in _ORDER.items():
