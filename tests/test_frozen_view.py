@@ -161,6 +161,13 @@ def test_one_bit_of_a_large_weight_is_noticed(layout):
     assert model.frozen_view() is not view
 
 
+@pytest.mark.parametrize("sides", [(8, 8), (5, 12), (1, 1)])
+@pytest.mark.parametrize("divisions", [4, 8, 20])
+def test_the_view_computes_the_models_own_logits(sides, divisions):
+    model, x = small_model("lipshiftv2", shift_divisions=divisions), torch.rand(3, 3, *sides)
+    assert torch.equal(model.frozen_view().certifier((3, *sides)).run(x)[0], model(x))
+
+
 def test_the_cache_does_not_keep_a_model_alive(x):
     model = small_model("lipshift")
     model.certify(x)

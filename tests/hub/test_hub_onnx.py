@@ -13,6 +13,7 @@ import torch
 from hub_support import ODD_NAMES, ROOT, exported
 from onnx import numpy_helper
 from reference import ideal_radius, small_model
+from test_compact import place, trained_looking
 
 from timm_lipshift.cli import main
 from timm_lipshift.errors import CertificationError, CheckFailedError, InputError
@@ -67,6 +68,14 @@ def run(file, pixels):
         torch.from_numpy(out)
         for out in session.run(["logits", "label", "radius"], {"pixels": pixels.numpy()})
     ]
+
+
+def test_a_placed_model_with_many_classes_is_exported_narrow(tmp_path):
+    model = place(trained_looking((16, 32), (1, 2), img_size=7), embed_dim=48, depths=(2, 4))
+    model.reset_classifier(300)
+    model.head.fc.bias.data.normal_()
+    export_onnx(model, tmp_path / "model.onnx")  # which checks it against `certify`
+    assert (tmp_path / "model.onnx").stat().st_size < sum(weight.nbytes for weight in model.parameters()) / 2
 
 
 @pytest.mark.parametrize("count", [1, 100])

@@ -74,6 +74,10 @@ class LipschitzLayer(nn.Module):
         """Give a part without weights that computes all that this layer does, if there is one."""
         return None
 
+    def prepared(self, size: Size) -> nn.Module:
+        """Give a stand-in for eval mode at this size, which does once what each pass would repeat."""
+        return self
+
     def looks_narrow(self) -> bool:
         """Guess, from a few weights, whether this layer makes it worth running its model `narrowed`."""
         return False

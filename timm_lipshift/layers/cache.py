@@ -151,7 +151,8 @@ def _state(layer: nn.Module) -> tuple[dict[Place, object], dict[Place, Tensor]]:
     settings: dict[Place, object] = {}
     tensors, unread = {}, set(map(id, _unread(layer)))
     # A name is no place: the order of a sequence's parts counts too.
-    for order, (path, part) in enumerate(layer.named_modules(remove_duplicate=False)):
+    parts = layer.named_modules(remove_duplicate=False) if layer._modules else [("", layer)]
+    for order, (path, part) in enumerate(parts):
         settings[path, ""] = order, type(part)
         for key, value in attributes_of(part).items():
             if isinstance(value, Tensor):
@@ -164,8 +165,9 @@ def _state(layer: nn.Module) -> tuple[dict[Place, object], dict[Place, Tensor]]:
 
 
 def _snapshot(value: object) -> object:
-    plain = type(value) in _COMPARABLE or all(type(item) in _COMPARABLE for item in contents(value))
-    return (type(value), repr(value)) if plain else _OPAQUE
+    if type(value) in _COMPARABLE:
+        return type(value), value
+    return repr(value) if all(type(item) in _COMPARABLE for item in contents(value)) else _OPAQUE
 
 
 def _same_bits(live: Tensor, copy: Tensor) -> bool:

@@ -16,8 +16,10 @@ from ..bounds.convolution import frequency_flops
 from ..errors import CertificationError
 from . import fused, winograd
 from .base import LayerBound, LipschitzLayer, Size, provable, weights
+from .cache import copy_of
 from .limits import MOST_CONVOLVED_PIXELS, require_within
 from .narrow import Channels, NarrowConv, NarrowLiRes
+from .prepared import Product
 
 CENTRE_TAP = "centre tap"
 """The method for a 3x3 kernel that is zero elsewhere, and so is one matrix for each pixel."""
@@ -116,6 +118,12 @@ class PatchConv(LipschitzLayer):
             norm, "cholesky", self.output_size(size), self.rounding(size), worst_case=self.worst_case(size)
         )
 
+    def prepared(self, size: Size) -> nn.Module:
+        if self.weight.shape[2] == 1:
+            return Product(self.weight.flatten(1), self.bias)
+        # In channels-last memory the kernel already is the matrix.
+        return copy_of(self, lambda tensor: tensor, {}).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
     def narrow_part(self, given: Tensor) -> tuple[NarrowConv, Channels, Channels]:
         """Give the part in use, what it reads and what it writes. Inputs not `given` are zero."""
         outputs, patch = len(self.weight), self.weight.shape[2]
@@ -188,7 +196,11 @@ class LiResConv(LipschitzLayer):
             if taps.value.shape[2] == 1
             else Rounding.of_linear(3 * matrix, bias, positions)
         )
-        return product.then(Rounding.of(math.prod(size), self._largest_scale(size))).plus_input()
+        whole = product.then(Rounding.of(math.prod(size), self._largest_scale(size))).plus_input()
+        if taps.value.shape[2] != 1:
+            return whole
+        # Where the tap cancels the skip, the errors of both remain, but what passes through is their sum.
+        return replace(whole, gain=kernel_bound(self.kernel(size[0], taps), size)[0])
 
     def worst_case(self, size: Size, taps: Enclosure | None = None) -> WorstCase:
         matrix, bias, positions = self._affine(size, taps or self.taps(size[0]))

@@ -15,6 +15,7 @@ from ..errors import CertificationError
 from .base import LayerBound, LipschitzLayer, Size, provable, require_parts, weights
 from .conv import orthogonal_
 from .norm import CenterNorm
+from .prepared import Product
 
 
 @provable
@@ -167,6 +168,11 @@ class NormalizedHead(LipschitzLayer):
             if isinstance(part, CenterNorm | AvgPool | NormalizedLinear):
                 worst_case = worst_case.then(part.worst_case(part_size))
         return LayerBound(norm, "cholesky", (outputs, *pool.output_size[1:]), rounding, worst_case=worst_case)
+
+    def prepared(self, size: Size) -> nn.Module:
+        if not isinstance(self.fc, NormalizedLinear):
+            return self
+        return nn.Sequential(self.norm, self.pool, Product(self.fc.unit_rows(), self.fc.bias))
 
     def is_fresh(self) -> bool:
         """Say whether the classifier still looks as it starts: orthogonal, with no bias."""

@@ -13,6 +13,7 @@ from ..errors import CertificationError
 from . import fused
 from .base import LayerBound, LipschitzLayer, Size, provable, weights
 from .narrow import Channels, NarrowNorm
+from .prepared import Translation
 
 
 @provable
@@ -153,6 +154,9 @@ class BatchCenter(LipschitzLayer):
         offset = frobenius_up(shift) * math.sqrt(height * width)
         rounding = Rounding.of(math.prod(size), offset=offset)
         return LayerBound(1.0, "translation", size, rounding, worst_case=WorstCase(2, 1.0, offset))
+
+    def prepared(self, size: Size) -> nn.Module:
+        return Translation((self.bias - self.running_mean)[:, None, None])
 
     def extra_repr(self) -> str:
         return str(len(self.bias))

@@ -8,6 +8,7 @@ from ..errors import CertificationError
 from . import fused
 from .base import LayerBound, LipschitzLayer, Size, provable
 from .narrow import BatchLast, Channels, Narrowed, NarrowShift
+from .prepared import Gather
 
 
 @provable
@@ -43,6 +44,13 @@ class Shift(LipschitzLayer):
         if self.divisions < 4:
             raise CertificationError(f"it needs at least four divisions, and has {self.divisions}")
         return LayerBound(1.0, "permutation", size)
+
+    def prepared(self, size: Size) -> nn.Module:
+        channels, height, width = size
+        if not self.circular or channels < self.divisions:
+            return self
+        positions = torch.arange(height * width).view(1, 1, height, width).expand(1, channels, -1, -1)
+        return Gather(self(positions)[0, : channels // self.divisions * 4].flatten(1).T.contiguous())
 
     def narrowed(self, channels: Channels | None) -> Narrowed | None:
         if channels is None or self.circular or self.divisions < 4:

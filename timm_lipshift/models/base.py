@@ -117,6 +117,7 @@ class CertifiedModel(nn.Module):
         pixels = as_pixels(x, self.in_chans, like)
         certifier = view.certifier(tuple(pixels.shape[1:]), bool(exact))
         with strict_arithmetic(like.device) as require_unchanged:
+            view.require_true_float32(like.device)
             label, radius = certifier(pixels, None if exact else require_unchanged)
         if pixels.shape[2:] != self.img_size:
             warnings.warn(

@@ -78,7 +78,7 @@ class Certifier:
         self.ceilings, self.reaches = (errors.new_tensor(part) for part in zip(*limits, strict=True))
 
     def __call__(self, pixels: Tensor, watch: Callable[[], None] | None = None) -> tuple[Tensor, Tensor]:
-        """Give labels and radii, on the CPU. `watch` is called after each layer, and may raise."""
+        """Give labels and radii, on the CPU. `watch` is called after each layer that rounds."""
         by_pixels = _PIXELS_PER_CHUNK // (pixels.shape[2] * pixels.shape[3] * (2 if self.exact else 1))
         count = max(1, min(by_pixels, _LOGITS_PER_CHUNK // self.sizes[-1][0]))
         results = [self.radii(*self._run_at_any_scale(chunk, watch)) for chunk in pixels.split(count)]
@@ -106,7 +106,7 @@ class Certifier:
                     f"{self.sizes[index]} in {pixels.dtype}, but a batch of {len(pixels)} left it as "
                     f"{tuple(x.shape)} in {x.dtype}"
                 )
-            if watch:
+            if watch and self.measured[index]:
                 watch()
                 require_no_global_hooks()
         return x.cpu(), torch.stack(columns, 1).cpu().double()
@@ -141,8 +141,8 @@ def _worst_case(bound: LayerBound) -> WorstCase:
 
 
 def _norms(x: Tensor, wide: bool) -> Tensor:
-    if not wide and x.ndim == 4 and x.stride(0) == 1:  # a narrow layer's, with the batch last
+    if wide:
+        return torch.linalg.vector_norm(x.flatten(1).cpu().double(), dim=1)
+    if x.ndim == 4 and x.stride(0) == 1:  # a narrow layer's, with the batch last
         return x.permute(1, 2, 3, 0).flatten(0, 2).square().sum(0).sqrt()
-    if x.ndim == 4 and not x.is_contiguous():
-        x = x.permute(0, 2, 3, 1)
-    return torch.linalg.vector_norm(x.flatten(1).cpu().double() if wide else x.flatten(1), dim=1)
+    return torch.linalg.vector_norm(x, dim=(1, 2, 3)[: x.ndim - 1])

@@ -122,7 +122,6 @@ def strict_arithmetic(device: torch.device) -> Iterator[Callable[[], None]]:
                 )
 
     with _overridden(flags), torch.autocast(device.type, enabled=False), torch.no_grad():
-        _require_true_float32(device)
         yield require_unchanged
 
 
@@ -135,10 +134,11 @@ def strict_inference(model: nn.Module, device: torch.device) -> Iterator[None]:
         (weight, "requires_grad", (False,)) for weight in model.parameters() if not weight.is_inference()
     ]
     with _overridden(modes), strict_arithmetic(device):
+        require_true_float32(device)
         yield
 
 
-def _require_true_float32(device: torch.device) -> None:
+def require_true_float32(device: torch.device) -> None:
     """Environment variables can lower the precision behind every flag, so try it."""
     value = 1 + 2.0**-20
     x = torch.full((2, 32, 4, 4), value, dtype=torch.float32, device=device)

@@ -8,14 +8,18 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import CertificationError
-from ..layers import LayerBound
+from ..layers import LayerBound, LipschitzLayer
+from ..layers.audit import is_built_in
 from ..layers.base import Size
 from ..layers.cache import Frozen, FrozenStep, copy_of, freeze, private_arithmetic, refusal
 from ..layers.container import Step, prove_steps, require_finite, total_bound
 from ..layers.narrow import Channels, Narrowed, Widen
 from .certifier import Certifier, Proof
+from .inference import require_true_float32
 
 Result = TypeVar("Result")
+
+_MOST_RESULTS = 32  # each input size adds some, and they hold weights. The layers keep their proofs
 
 
 class View:
@@ -42,12 +46,14 @@ class View:
 
     def certifier(self, size: Size, exact: bool = False) -> Certifier:
         def build() -> Certifier:
-            proof, layers = self.proof(size), self._layers(exact)
-            sizes = [
-                bound.output_size if channels is None else (len(channels.held), *bound.output_size[1:])
-                for bound, (_, channels) in zip(proof.bounds, layers, strict=True)
-            ]
-            return Certifier(proof, [layer for layer, _ in layers], sizes, exact)
+            proof, layers, sizes = self.proof(size), [], [size]
+            device = torch.device("cpu") if exact else self.reference_weight().device
+            for bound, (layer, channels) in zip(proof.bounds, self._layers(exact), strict=True):
+                if isinstance(layer, LipschitzLayer) and is_built_in(layer):
+                    layer = _prepared(layer, sizes[-1], device)
+                layers.append(layer)
+                sizes.append((len(channels.held), *bound.output_size[1:]) if channels else bound.output_size)
+            return Certifier(proof, layers, sizes[1:], exact)
 
         return self._once(("certifier", size, exact), build)
 
@@ -61,6 +67,10 @@ class View:
             return nn.Sequential(*(layer for layer, _ in trunk), widen)
 
         return self._once("narrow trunk", build) if self.is_narrow else None
+
+    def require_true_float32(self, device: torch.device) -> None:
+        """What the environment does to precision is settled when the process starts, so try it once."""
+        self._once(("float32", device), lambda: require_true_float32(device))
 
     def head_is_fresh(self) -> bool:
         name, head = self.parts[-1]
@@ -95,10 +105,13 @@ class View:
         return self._once(("layers", exact), build)
 
     def _once(self, key: Hashable, compute: Callable[[], Result]) -> Result:
-        if key not in self._results:
+        results = self._results
+        if key not in results:
+            if len(results) >= _MOST_RESULTS:
+                results = self._results = {}
             with private_arithmetic():
-                self._results[key] = compute()
-        return self._results[key]
+                results[key] = compute()
+        return results[key]
 
 
 _VIEWS: WeakKeyDictionary[nn.Module, View] = WeakKeyDictionary()
@@ -119,6 +132,11 @@ def _narrowed(name: str, part: Frozen, channels: Channels | None) -> Narrowed | 
         return part.module.narrowed(channels)
     except CertificationError as error:
         raise refusal(name, part.module, error) from None
+
+
+def _prepared(layer: LipschitzLayer, size: Size, device: torch.device) -> nn.Module:
+    stand_in = layer.prepared(size)
+    return layer if stand_in is layer else stand_in.to(device)
 
 
 def _wide(name: str, part: Frozen, exact: bool) -> nn.Module:
