@@ -10,8 +10,10 @@ import torch
 from tiny_runs import CALM, assert_same_bits, before_step, in_processes, results, weights
 
 from timm_lipshift import InputError
+from timm_lipshift.audit import minimum_norm_l2
 from timm_lipshift.cli.main import main, parse
 from timm_lipshift.cli.train import _plan
+from timm_lipshift.data import load_splits
 from timm_lipshift.layers import BatchCenter, PatchConv
 from timm_lipshift.layers.conv import orthogonal_
 from timm_lipshift.models import LipShiFT, open_model
@@ -177,6 +179,15 @@ def test_float16_is_refused_before_any_weight_is_lost(run):
             model.requires_grad_(gradients)(x)
     torch.testing.assert_close(model(x), logits)
     torch.testing.assert_close(model.bfloat16()(x.bfloat16()).float(), logits, atol=0.03, rtol=0)
+
+
+def test_attacks_reach_a_placed_model_and_stay_outside_its_radii(run):
+    model, x = open_model(run), load_splits("digits").test.images[:16] / 255
+    label, radius, _ = model.certify(x)
+    nearest = minimum_norm_l2(model, x, label)
+    distance = (nearest - x).flatten(1).norm(dim=1)
+    assert (model(nearest).argmax(1) != label).sum() >= 14
+    assert ((distance >= radius) | (distance == 0)).all() and (radius / distance).median() > 0.6
 
 
 def test_it_resumes_to_the_same_bits_with_generated_images(tmp_path, monkeypatch):

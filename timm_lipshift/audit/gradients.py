@@ -7,6 +7,7 @@ from copy import deepcopy
 import torch
 from torch import Tensor, nn
 
+from ..models import CertifiedModel
 from ..models.inference import strict_inference
 
 
@@ -17,4 +18,7 @@ def attackable(model: nn.Module, x: Tensor, labels: Tensor) -> Iterator[tuple[nn
         if any(tensor.is_inference() for tensor in (*model.parameters(), *model.buffers())):
             model = deepcopy(model)
         with strict_inference(model, x.device):
+            # A placed model would compare all its weights with their frozen copy at each of many small calls.
+            if isinstance(model, CertifiedModel) and (trunk := model.narrow_trunk(x)):
+                model = nn.Sequential(trunk, model.head).eval()
             yield model, x.detach().clone(), labels.clone()

@@ -79,7 +79,12 @@ class CertifiedModel(nn.Module):
 
     @torch.jit.unused
     def _narrow_features(self, x: Tensor) -> Tensor | None:
-        """Run only the channels in use, as `certify` does, where nobody could tell the difference."""
+        trunk = self.narrow_trunk(x)
+        return None if trunk is None else trunk(x)
+
+    @torch.jit.unused
+    def narrow_trunk(self, x: Tensor) -> nn.Module | None:
+        """Give a frozen trunk of only the channels in use, where nobody could tell the difference on `x`."""
         plain = x.is_cpu and x.ndim == 4 and x.dtype in (torch.float32, torch.float64)
         if not plain or torch.is_autocast_enabled("cpu") or flushes_subnormals():
             return None
@@ -92,10 +97,9 @@ class CertifiedModel(nn.Module):
             return None
         try:
             view = self.frozen_view()
-            trunk = view.narrow_trunk() if view.dtypes == {x.dtype} and view.weights[0].is_cpu else None
+            return view.narrow_trunk() if view.dtypes == {x.dtype} and view.weights[0].is_cpu else None
         except CertificationError:  # such as for a hook, which is to see the layers themselves
             return None
-        return None if trunk is None else trunk(x)
 
     def forward_head(self, x: Tensor, pre_logits: bool = False) -> Tensor:
         return self.head(x, pre_logits=pre_logits)
