@@ -80,27 +80,31 @@ def kernel(args: argparse.Namespace) -> None:
     print(f"{args.name}: {images / fast:.0f} against {images / eager:.0f} images/s, {eager / fast:.2f} x")
 
 
-def model_to_prove(args: argparse.Namespace) -> Any:
-    """Shipped weights if the name has a tag. Else random ones, with nothing at its tidy starting value."""
+def models_to_prove(args: argparse.Namespace) -> tuple[Any, CompactLipShiFT | None]:
+    """Shipped weights if the name has a tag. Else random ones, with nothing at its tidy starting value.
+
+    A placed model comes with its compact network.
+    """
     if "." in args.name:
-        return open_model(args.name)
+        shipped = open_model(args.name)
+        return shipped, compact_inside(shipped) if isinstance(shipped, LipShiFT) else None
     model = timm.create_model(args.name, num_classes=args.classes)
     source = CompactLipShiFT((48, 128, 256, 448), (2, 2, 6, 2), 3, args.classes) if args.placed else model
     for weight in source.parameters():
         weight.data += 0.1 * weight.data.abs().mean() * torch.randn_like(weight)
-    if isinstance(source, CompactLipShiFT):
-        model.load_state_dict(placed(source, model))
-    return model.eval()
+    if not isinstance(source, CompactLipShiFT):
+        return model.eval(), None
+    model.load_state_dict(placed(source, model))
+    return model.eval(), source
 
 
 @torch.no_grad()
 def proof(args: argparse.Namespace) -> None:
-    model = model_to_prove(args)
+    model, compact = models_to_prove(args)
     x = torch.rand(500, model.in_chans, *model.img_size)
     started = time.perf_counter()
     model.certify(x[:1])
     print(f"{args.name}: first proof {time.perf_counter() - started:.2f} s, peak {peak_gigabytes():.2f} GB")
-    compact = compact_inside(model) if isinstance(model, LipShiFT) else None
     runners = {"a forward pass": model} | ({"the compact network's": compact.eval()} if compact else {})
     for images, rounds in ((x, args.rounds), (x[:1], 10 * args.rounds)):
         calls = (partial(call, images) for call in (model.certify, *runners.values()))

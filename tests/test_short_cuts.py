@@ -141,6 +141,15 @@ def test_a_placed_model_runs_products_of_the_compact_widths(placed, call):
     assert products.shapes - {(32, 32, 3, 3)} == {(16, 12), (16, 16), (48, 48)}  # less the probe of precision
 
 
+@pytest.mark.parametrize("count", [0, 9])
+def test_forward_takes_batches_of_no_and_of_several_chunks(placed, count):
+    x = torch.rand(count, 3, 128, 128)
+    with torch.no_grad():
+        logits = placed(x)
+        assert logits.shape == (count, 4) and len(placed.certify(x).radius) == count
+        torch.testing.assert_close(logits[-1:], wide(placed, x[-1:]))
+
+
 def test_forward_follows_edits_hooks_modes_and_weights_that_learn(placed):
     model, x = deepcopy(placed), torch.rand(2, 3, 8, 8)
     block, seen = model.stages[1][-1], []

@@ -122,7 +122,7 @@ class PatchConv(LipschitzLayer):
         if self.weight.shape[2] == 1:
             return Product(self.weight.flatten(1), self.bias)
         # In channels-last memory the kernel already is the matrix.
-        return copy_of(self, lambda tensor: tensor, {}).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        return copy_of(self, lambda tensor: tensor, {}).to(memory_format=torch.channels_last)
 
     def narrow_part(self, given: Tensor) -> tuple[NarrowConv, Channels, Channels]:
         """Give the part in use, what it reads and what it writes. Inputs not `given` are zero."""
@@ -200,7 +200,7 @@ class LiResConv(LipschitzLayer):
         if taps.value.shape[2] != 1:
             return whole
         # Where the tap cancels the skip, the errors of both remain, but what passes through is their sum.
-        return replace(whole, gain=kernel_bound(self.kernel(size[0], taps), size)[0])
+        return replace(whole, gain=kernel_bound(self.kernel(size[0], taps), size)[0] + whole.slope)
 
     def worst_case(self, size: Size, taps: Enclosure | None = None) -> WorstCase:
         matrix, bias, positions = self._affine(size, taps or self.taps(size[0]))

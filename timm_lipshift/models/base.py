@@ -19,6 +19,7 @@ from ..layers.audit import audit
 from ..layers.base import Size, as_size
 from ..layers.container import Step, steps_of, total_bound
 from ..layers.limits import MOST_NUMBERS, require_within
+from .certifier import PIXELS_PER_CHUNK
 from .inference import strict_arithmetic
 from .pixels import as_pixels
 from .view import View, view_of
@@ -80,7 +81,10 @@ class CertifiedModel(nn.Module):
     @torch.jit.unused
     def _narrow_features(self, x: Tensor) -> Tensor | None:
         trunk = self.narrow_trunk(x)
-        return None if trunk is None else trunk(x)
+        if trunk is None:
+            return None
+        count = max(1, PIXELS_PER_CHUNK // max(1, x.shape[2] * x.shape[3]))  # so that it stays in cache
+        return torch.cat([trunk(chunk) for chunk in x.split(count)])
 
     @torch.jit.unused
     def narrow_trunk(self, x: Tensor) -> nn.Module | None:
