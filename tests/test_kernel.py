@@ -16,9 +16,14 @@ from timm_lipshift.training import kernel
 from timm_lipshift.training.kernel import product
 from timm_lipshift.training.loop import Trainer
 
-pytestmark = pytest.mark.skipif(not kernel.is_available(), reason="needs AVX-512 bfloat16 and a C compiler")
+PRECISIONS = {torch.float32: "runtime.precision=fp32", torch.bfloat16: "runtime.precision=bf16"}
 
-BFLOAT16 = "runtime.precision=bf16"
+
+@pytest.fixture(params=PRECISIONS, ids=str)
+def dtype(request):
+    if not kernel.is_available(request.param):
+        pytest.skip(f"needs AVX-512 for {request.param}, and a C compiler")
+    return request.param
 
 
 @pytest.fixture(params=[1, 3])
@@ -35,7 +40,7 @@ def threads(request):
     [(1, 1, 2, 1, 1, 1), (70, 9, 38, 9, 38, 17), (5, 300, 6, 301, 5, 48), (300, 4, 34, 1, 131, 65)],
 )
 def test_a_product_is_exact_on_small_whole_numbers(
-    threads, activation, images, positions, channels, rows, terms, outputs
+    threads, dtype, activation, images, positions, channels, rows, terms, outputs
 ):
     def whole(*shape, most=2):
         return torch.randint(-most, most + 1, shape).float()
@@ -53,17 +58,17 @@ def test_a_product_is_exact_on_small_whole_numbers(
             halves = (first.abs(), second) if activation == "abs" else (first.max(second), first.min(second))
             x = torch.cat(halves, 2)
         gathered = F.pad(x.flatten(1), (0, 1))[:, sources]
-        return (gathered @ matrix.T).bfloat16(), gathered.mean((0, 1))
+        return (gathered @ matrix.T).to(dtype), gathered.mean((0, 1))
 
     def fused(x, offset, matrix):
-        planned = product.Product(sources, positions, channels, channels // 2, activation == "maxmin")
-        return planned(x.bfloat16(), offset if activation else None, matrix)
+        planned = product.Product(sources, positions, channels, channels // 2, activation == "maxmin", dtype)
+        return planned(x.to(dtype), offset if activation else None, matrix)
 
     found = []
     for function in (plain, fused):
         leaves = [tensor.clone().requires_grad_() for tensor in given]
         out = function(*leaves)
-        torch.autograd.backward(out, (grad.bfloat16(), mean_grad))
+        torch.autograd.backward(out, (grad.to(dtype), mean_grad))
         found.append([*out, *(leaf.grad for leaf in leaves)])
     torch.testing.assert_close(found[1], found[0], atol=1e-4, rtol=1e-6)
 
@@ -76,42 +81,43 @@ def test_a_product_is_exact_on_small_whole_numbers(
         partial(CompactLipShiFT, (18, 38), (2, 2)),
     ],
 )
-def test_a_whole_pass_matches_the_layers(build):
+def test_a_whole_pass_matches_the_layers(build, dtype):
     model, x = build(img_size=(13, 9)), torch.rand(64, 3, 13, 9)
     plain = deepcopy(model)
-    features, expected = kernel.fused_features(model)(x), plain.forward_features(x)
+    features, expected = kernel.fused_features(model, dtype)(x), plain.forward_features(x)
     torch.autograd.backward([(features**3).sum(), (expected**3).sum()])
-    torch.testing.assert_close(features, expected, atol=0.02, rtol=0)
+    rounding = 1 if dtype == torch.bfloat16 else 0.01
+    torch.testing.assert_close(features, expected, atol=0.02 * rounding, rtol=0)
     torch.testing.assert_close(dict(model.named_buffers()), dict(plain.named_buffers()), atol=1e-3, rtol=0)
     grads = [
         torch.cat([weight.grad.flatten() for weight in one.stages.parameters()]) for one in (model, plain)
     ]
-    assert (grads[0] - grads[1]).norm() < 0.15 * grads[1].norm()  # rounding flips a few signs
+    assert (grads[0] - grads[1]).norm() < 0.15 * rounding * grads[1].norm()  # rounding flips a few signs
 
 
-def test_other_models_and_sizes_are_declined():
-    assert kernel.fused_features(timm.create_model("lipshift_t", embed_dim=12, depths=(1, 1))) is None
+def test_other_models_and_sizes_are_declined(dtype):
+    assert kernel.fused_features(timm.create_model("lipshift_t", embed_dim=12, depths=(1, 1)), dtype) is None
     with pytest.raises(ValueError, match="planned for"):
-        kernel.fused_features(CompactLipShiFT((16,), (1,)))(torch.rand(2, 3, 8, 8))
+        kernel.fused_features(CompactLipShiFT((16,), (1,)), dtype)(torch.rand(2, 3, 8, 8))
 
 
-def test_a_run_uses_it_resumes_exactly_and_learns_as_without(tmp_path, monkeypatch):
-    assert main(tiny(tmp_path / "whole", BFLOAT16, CALM)) == 0
+def test_a_run_uses_it_resumes_exactly_and_learns_as_without(tmp_path, monkeypatch, dtype):
+    assert main(tiny(tmp_path / "whole", PRECISIONS[dtype], CALM)) == 0
     with monkeypatch.context() as patch:
         patch.setattr(Trainer, "step", before_step(1, partial(signal.raise_signal, signal.SIGINT)))
-        assert main(tiny(tmp_path / "cut", BFLOAT16, CALM)) == 130
-    assert main(tiny(tmp_path / "cut", BFLOAT16, CALM, "--resume")) == 0
+        assert main(tiny(tmp_path / "cut", PRECISIONS[dtype], CALM)) == 130
+    assert main(tiny(tmp_path / "cut", PRECISIONS[dtype], CALM, "--resume")) == 0
     assert_same_bits(tmp_path / "cut", tmp_path / "whole")
 
-    assert main(tiny(tmp_path / "eager", BFLOAT16, CALM, "runtime.kernel=false")) == 0
-    assert in_processes([tiny(tmp_path / "two", BFLOAT16, CALM)] * 2, tmp_path)[0] == [0, 0]
+    assert main(tiny(tmp_path / "eager", PRECISIONS[dtype], CALM, "runtime.kernel=false")) == 0
+    assert in_processes([tiny(tmp_path / "two", PRECISIONS[dtype], CALM)] * 2, tmp_path)[0] == [0, 0]
     for name, used in (("whole", True), ("eager", False), ("two", True)):
         assert results(tmp_path / name)["runtime"]["kernel"] == used
         assert losses(tmp_path / name) == pytest.approx(losses(tmp_path / "whole"), rel=5e-3)
 
 
-def test_without_a_compiler_a_run_goes_on_eagerly(tmp_path, monkeypatch):
+def test_without_a_compiler_a_run_goes_on_eagerly(tmp_path, monkeypatch, dtype):
     monkeypatch.setenv("CC", str(tmp_path / "missing"))
     monkeypatch.setattr(product, "_library", product._library.__wrapped__)
-    assert main(tiny(tmp_path / "out", BFLOAT16, "max_steps=1")) == 0
+    assert main(tiny(tmp_path / "out", PRECISIONS[dtype], "max_steps=1")) == 0
     assert results(tmp_path / "out")["runtime"]["kernel"] is False

@@ -24,6 +24,6 @@ optimizer:
   schedule: linear
   hold: 0.2
   final_lr_share: 0
-epochs: 64
-batch_size: 512
+epochs: 80
+batch_size: 1024
 prove_every: 10

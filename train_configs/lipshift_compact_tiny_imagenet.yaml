@@ -23,5 +23,5 @@ optimizer:
   hold: 0.2
   final_lr_share: 0
 epochs: 22
-batch_size: 512
+batch_size: 1024
 prove_every: 10

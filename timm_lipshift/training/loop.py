@@ -66,9 +66,9 @@ class Trainer:
         self.total_steps = min(config.epochs * self.batches.steps_per_epoch, config.max_steps or sys.maxsize)
         self.objective = Objective(model.to(accelerator.device), config)
         self._whole_batch = WholeBatch(model, team)
-        direction_dtype = torch.bfloat16 if progress.choices["precision"] == "bf16" else torch.float32
+        dtype = torch.bfloat16 if progress.choices["precision"] == "bf16" else torch.float32
         scales = progress.origin.get("scales") if progress.origin else None
-        optimizer = build_optimizer(model, config.optimizer, direction_dtype, scales)
+        optimizer = build_optimizer(model, config.optimizer, dtype, scales)
         decay = config.optimizer.average_decay
         self.average = (
             AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(decay), use_buffers=True)
@@ -87,7 +87,7 @@ class Trainer:
             self.objective.features = compiled or self.objective.features
             progress.choices["compile"] = compiled is not None
         if progress.choices.get("kernel") and progress.step < self.total_steps:
-            fused = kernel.fused_features(model)
+            fused = kernel.fused_features(model, dtype)
             fused = fused if all(team.gather(fused is not None)) else None
             self.objective.features = fused or self.objective.features
             progress.choices["kernel"] = fused is not None

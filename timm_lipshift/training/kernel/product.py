@@ -13,9 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_FLAGS = "-O2 -shared -fPIC -fopenmp -fno-strict-aliasing -mavx512bw -mavx512vl -mavx512bf16"
+_FLAGS = "-O2 -shared -fPIC -fopenmp -fno-strict-aliasing -mavx512bw -mavx512vl"
+_DTYPE_FLAGS = {torch.float32: (), torch.bfloat16: ("-mavx512bf16", "-DBFLOAT16")}
+_VECTOR_BYTES = 64
 _LANES = 32
-_ROWS_IN_CACHE = 256
+_ROWS_IN_CACHE = {torch.float32: 64, torch.bfloat16: 256}
 _COUNTS = "images positions channels rows terms outputs folded sorts stride slice threads room moves"
 
 
@@ -27,16 +29,18 @@ class _Unit(ctypes.Structure):
     ]
 
 
-def is_available() -> bool:
+def is_available(dtype: torch.dtype) -> bool:
     """Say whether this machine has the instructions, and a C compiler that knows them."""
-    return torch.cpu._is_avx512_bf16_supported() and _library() is not None
+    has = torch.cpu._is_avx512_bf16_supported if dtype == torch.bfloat16 else torch.cpu._is_avx512_supported
+    return has() and _library(dtype) is not None
 
 
 @cache
-def _library() -> Any:
+def _library(dtype: torch.dtype) -> Any:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         source, target = Path(__file__).with_suffix(".c"), str(Path(folder) / "product.so")
-        command = [*shlex.split(os.environ.get("CC", "cc")), *_FLAGS.split(), str(source), "-o", target]
+        compiler = shlex.split(os.environ.get("CC", "cc"))
+        command = [*compiler, *_FLAGS.split(), *_DTYPE_FLAGS[dtype], str(source), "-o", target]
         try:
             subprocess.run(command, check=True, capture_output=True)
             library = ctypes.CDLL(target)
@@ -55,31 +59,34 @@ class Product:
         positions, channels: The image's shape, channels last.
         folded: How many leading channels the activation takes the absolute value of.
         sorts: Whether the activation is MaxMin instead.
+        dtype: That of the images and the result: float32 or bfloat16.
     """
 
-    def __init__(self, sources: Tensor, positions: int, channels: int, folded: int, sorts: bool) -> None:
+    def __init__(
+        self, sources: Tensor, positions: int, channels: int, folded: int, sorts: bool, dtype: torch.dtype
+    ) -> None:
         rows, terms = sources.shape
         stride = _padded(terms) + _LANES  # rows a power of two apart would share their places in the cache
-        self._moves = _moves(sources, stride)
+        self.dtype, self._moves = dtype, _moves(sources, stride, _VECTOR_BYTES // dtype.itemsize)
         self.shape = {"positions": positions, "channels": channels, "rows": rows, "terms": terms}
         self._settings = {"folded": folded, "sorts": sorts, "stride": stride, "moves": len(self._moves)}
-        self._settings["slice"] = max(1, _ROWS_IN_CACHE // rows)
+        self._settings["slice"] = max(1, _ROWS_IN_CACHE[dtype] // rows)
 
     def __call__(self, x: Tensor, offset: Tensor | None, matrix: Tensor) -> tuple[Tensor, Tensor]:
-        """`x` is bfloat16 [images, positions, channels]. Without an `offset` there is no activation."""
+        """`x` is [images, positions, channels]. Without an `offset` there is no activation."""
         positions, channels, _, terms = self.shape.values()
         fits = x.shape[1:] == (positions, channels) and matrix.shape[1:] == (terms,)
-        if not (fits and x.is_cpu and x.dtype == torch.bfloat16) or (
+        if not (fits and x.is_cpu and x.dtype == self.dtype) or (
             offset is not None and (offset.shape, offset.dtype) != ((channels,), torch.float32)
         ):
-            raise ValueError(f"This product was planned for {self.shape}, in bfloat16 on a CPU")
+            raise ValueError(f"This product was planned for {self.shape}, in {self.dtype} on a CPU")
         return _Function.apply(self, x.contiguous(), None if offset is None else offset.contiguous(), matrix)
 
     def unit(self, images: int, outputs: int) -> _Unit:
         threads = torch.get_num_threads()
         unit = _Unit(images=images, outputs=outputs, threads=threads, **self.shape, **self._settings)
-        unit.room = _library().room(ctypes.byref(unit))
-        unit.held = torch.zeros(threads, unit.room, dtype=torch.bfloat16)
+        unit.room = _library(self.dtype).room(ctypes.byref(unit))
+        unit.held = torch.zeros(threads, unit.room, dtype=self.dtype)
         unit.move, unit.scratch = self._moves.data_ptr(), unit.held.data_ptr()
         return unit
 
@@ -89,7 +96,7 @@ class _Function(torch.autograd.Function):
     def forward(
         ctx: Any, product: Product, x: Tensor, offset: Tensor | None, matrix: Tensor
     ) -> tuple[Tensor, Tensor]:
-        unit, matrix = product.unit(len(x), len(matrix)), matrix.bfloat16().contiguous()
+        unit, matrix = product.unit(len(x), len(matrix)), matrix.to(x.dtype).contiguous()
         out, sums = x.new_empty(len(x), unit.rows, unit.outputs), torch.zeros(unit.threads, unit.stride)
         _call("forward", unit, x, offset, matrix.T.contiguous(), _packed(unit), out, sums)
         ctx.product = product
@@ -112,7 +119,7 @@ class _Function(torch.autograd.Function):
 
 def _call(name: str, unit: _Unit, *tensors: Tensor | None) -> None:
     pointers = (None if tensor is None else ctypes.c_void_p(tensor.data_ptr()) for tensor in tensors)
-    getattr(_library(), name)(ctypes.byref(unit), *pointers)
+    getattr(_library(unit.held.dtype), name)(ctypes.byref(unit), *pointers)
 
 
 def _padded(count: int) -> int:
@@ -120,15 +127,15 @@ def _padded(count: int) -> int:
 
 
 def _packed(unit: _Unit) -> Tensor:
-    return torch.empty(_padded(unit.outputs), _padded(unit.terms), dtype=torch.bfloat16)
+    return torch.empty(_padded(unit.outputs), _padded(unit.terms), dtype=unit.held.dtype)
 
 
-def _moves(sources: Tensor, stride: int) -> Tensor:
-    """Group neighbouring entries into rows of (source, target, length), each one vector long at most."""
+def _moves(sources: Tensor, stride: int, longest: int) -> Tensor:
+    """Group neighbouring entries into rows of (source, target, length), none longer than `longest`."""
     row, term = (sources >= 0).nonzero().T
     source, target = sources[row, term], row * stride + term
     index, opens = torch.arange(len(source)), torch.ones(len(source), dtype=torch.bool)
     opens[1:] = (source.diff() != 1) | (target.diff() != 1)
-    starts = index[(index - (index * opens).cummax(0).values) % _LANES == 0]
+    starts = index[(index - (index * opens).cummax(0).values) % longest == 0]
     lengths = starts.diff(append=torch.tensor([len(source)]))
     return torch.stack([source[starts], target[starts], lengths], 1).int()

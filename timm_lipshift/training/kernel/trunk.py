@@ -56,10 +56,10 @@ class _Unit:
         return patches.flatten(2).flatten(0, 1).long() - 1
 
 
-def fused_features(model: CertifiedModel) -> Callable[[Tensor], Tensor] | None:
+def fused_features(model: CertifiedModel, dtype: torch.dtype) -> Callable[[Tensor], Tensor] | None:
     """Give `model.forward_features` in training mode, at its `img_size`, or None where that cannot be."""
     units, last_layers = _units(model)
-    if not (units and is_available()):
+    if not (units and is_available(dtype)):
         return None
     size: tuple[int, ...] = (model.in_chans, *model.img_size)
     products, act = [], None
@@ -67,13 +67,13 @@ def fused_features(model: CertifiedModel) -> Callable[[Tensor], Tensor] | None:
         channels, height, width = size
         folded = int(channels * act.fraction) if isinstance(act, PartialAbs) else 0
         products.append(
-            Product(unit.sources(*size), height * width, channels, folded, isinstance(act, MaxMin))
+            Product(unit.sources(*size), height * width, channels, folded, isinstance(act, MaxMin), dtype)
         )
         size, act = unit.conv.output_size(size), unit.act
 
     def features(images: Tensor) -> Tensor:
         with torch.autocast("cpu", enabled=False):
-            x, offset = model.stem(images).permute(0, 2, 3, 1).flatten(1, 2).bfloat16(), None
+            x, offset = model.stem(images).permute(0, 2, 3, 1).flatten(1, 2).to(dtype), None
             for unit, product in zip(units, products, strict=True):
                 matrix = unit.matrix()
                 x, mean_row = product(x, offset, matrix)
