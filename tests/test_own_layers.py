@@ -11,6 +11,7 @@ from reference import small_model
 from timm_lipshift import CertificationError
 from timm_lipshift.bounds import WorstCase
 from timm_lipshift.layers import LayerBound, LipschitzLayer, LipschitzSequential, MaxMin, provable
+from timm_lipshift.layers.cache import freeze
 
 
 @provable
@@ -76,6 +77,48 @@ def test_what_cannot_be_copied_does_not_stop_a_proof():
     layer = Scale(np.full(1, 2.0))
     layer.lock = threading.Lock()
     assert layer.lipschitz_constant((2, 1, 1)) == 2
+
+
+def test_settings_that_cannot_be_copied_stay_whole_under_each_name():
+    layer = Scale([torch.tensor(2.0), threading.Lock()])
+    layer.first = layer.second = layer.gains
+    ((_, frozen),) = freeze([("scale", layer)])
+    assert [len(getattr(frozen.module, name)) for name in ("gains", "first", "second")] == [2, 2, 2]
+
+
+@provable
+class Flip(LipschitzLayer):
+    """It works out its weight on leaving training, as orthogonal layers often do."""
+
+    def __init__(self):
+        super().__init__()
+        self.raw = torch.nn.Parameter(torch.ones(()))
+        self.register_buffer("ready", torch.ones(()))
+
+    def train(self, mode=True):
+        if self.training and not mode:
+            self.ready.copy_(self.raw.detach().sign())
+        return super().train(mode)
+
+    def forward(self, x):
+        return x * (self.raw.sign() if self.training else self.ready)
+
+    def prove(self, size):
+        return LayerBound(1.0, "sign change", size)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.parametrize("training", [False, True])
+def test_a_layer_is_certified_as_eval_would_leave_it(model, exact, training):
+    x, flip = torch.rand(4, 3, 8, 8), Flip()
+    model.stages.append(flip)
+    model.train(training)
+    flip.raw.data.neg_()
+    found = model.certify(x, exact=exact)
+    assert flip.training == training and flip.ready == 1
+    assert torch.equal(found.label, model.eval()(x).argmax(1))
+    assert torch.equal(found.radius, model.certify(x, exact=exact).radius)
 
 
 @provable

@@ -40,7 +40,20 @@ class Frozen:
         self.settings, self.tensors = _state(self.module)
         self.built_in = all(map(is_built_in, self.module.modules()))
         self.can_be_kept = self.built_in and _OPAQUE not in self.settings.values()
+        self._in_training = {path for path, part in layer.named_modules() if part.training}
         self._results: dict[Hashable, Any] = {}
+
+    def leave_training(self, name: str) -> None:
+        """A user's `train(False)` may work out the weights of eval mode. So match the copy before this."""
+        if self.built_in or not self._in_training:
+            return
+        for path, part in self.module.named_modules():
+            part.training = path in self._in_training
+        with private_arithmetic():
+            self.module.eval()
+        for part in self.module.modules():
+            part.training = False
+        audit(self.module, name)
 
     def matches(self, layer: nn.Module) -> bool:
         settings, tensors = _state(layer)
@@ -82,12 +95,15 @@ def freeze(steps: Sequence[tuple[str, nn.Module]]) -> list[FrozenStep]:
             copies.append((name, copy))
         pairs = zip(copies, steps, strict=True)
         if not any_new or all(copy.matches(layer) for (_, copy), (_, layer) in pairs):
-            return copies
-    warnings.warn(
-        "The weights kept changing while they were copied, so this result is about a mix of older and newer "
-        "ones. Pause the thread that writes them",
-        stacklevel=2,
-    )
+            break
+    else:
+        warnings.warn(
+            "The weights kept changing while they were copied, so this result is about a mix of older and "
+            "newer ones. Pause the thread that writes them",
+            stacklevel=2,
+        )
+    for name, copy in copies:
+        copy.leave_training(name)
     return copies
 
 
@@ -127,9 +143,12 @@ def copy_of(module: nn.Module, convert: Callable[[Tensor], Tensor], copied: dict
 
 def _copy_if_possible(value: object, copied: dict[int, Any]) -> object:
     """A lock or an open file cannot be copied, and is shared."""
+    count = len(copied)
     try:
         return deepcopy(value, copied)
     except (TypeError, CopyError):
+        while len(copied) > count:  # or its next holder would get the half-made copy
+            copied.popitem()
         return value
 
 
