@@ -49,12 +49,18 @@ class _Override:
     setting: Setting
     threads: list[int] = field(default_factory=list)
     original: object = None
+    impositions: int = 0
 
     def impose(self) -> None:
         owner, name, allowed = self.setting
         if (value := getattr(owner, name)) not in allowed:
             self.original = value
+            self.impositions += 1  # first, so that nobody sees the new value with the old count
             setattr(owner, name, allowed[0])
+
+    def has_held(self, impositions: int) -> bool:
+        owner, name, allowed = self.setting
+        return getattr(owner, name) in allowed and self.impositions == impositions
 
     def restore(self) -> None:
         owner, name, allowed = self.setting
@@ -91,7 +97,8 @@ if hasattr(os, "register_at_fork"):
 
 
 @contextmanager
-def _overridden(settings: Sequence[Setting]) -> Iterator[None]:
+def _overridden(settings: Sequence[Setting]) -> Iterator[Callable[[], bool]]:
+    """Give a check that the settings hold, and that no later user had to impose them again."""
     thread, held = threading.get_ident(), []
     try:
         with _BOOKS:
@@ -100,7 +107,8 @@ def _overridden(settings: Sequence[Setting]) -> Iterator[None]:
                 override.threads.append(thread)
                 held.append(override)
                 override.impose()
-        yield
+            counts = [override.impositions for override in held]
+        yield lambda: all(map(_Override.has_held, held, counts))
     finally:
         with _BOOKS:
             for override in held:
@@ -114,14 +122,13 @@ def strict_arithmetic(device: torch.device) -> Iterator[Callable[[], None]]:
     flags = _CUDA_FLAGS if device.type == "cuda" else _FLAGS
 
     def require_unchanged() -> None:
-        for owner, name, allowed in flags:
-            if getattr(owner, name) not in allowed:
-                raise CertificationError(
-                    "Cannot certify: another thread lowered the precision of float32 during this call. "
-                    "Call again, or pass exact=True, which such flags do not touch"
-                )
+        if not have_held():
+            raise CertificationError(
+                "Cannot certify: another thread lowered the precision of float32 during this call. "
+                "Call again, or pass exact=True, which such flags do not touch"
+            )
 
-    with _overridden(flags), torch.autocast(device.type, enabled=False), torch.no_grad():
+    with _overridden(flags) as have_held, torch.autocast(device.type, enabled=False), torch.no_grad():
         yield require_unchanged
 
 
