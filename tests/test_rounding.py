@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from reference import SMALL, ideal_radius, in_float64, small_model
 
 from timm_lipshift import CertificationError
-from timm_lipshift.layers import AvgPool, CenterNorm, LiResConv, NormalizedLinear, PatchConv
+from timm_lipshift.layers import AvgPool, CenterNorm, ChannelCenter, LiResConv, NormalizedLinear, PatchConv
 
 families = st.sampled_from(list(SMALL))
 seeds = st.integers(0, 2**31)
@@ -67,6 +67,11 @@ def test_the_error_of_long_sums_stays_within_the_model(layer, weights):
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 def test_the_error_of_means_stays_within_the_model(layer, layout):
     assert_within_model(layer, torch.rand(32, 1, 1, 1).expand(32, 768, 8, 8).contiguous(memory_format=layout))
+
+
+@pytest.mark.parametrize("channels", [12, 15, 16, 17, 32, 128])
+def test_the_error_of_centring_equal_channels_stays_within_the_model(channels):
+    assert_within_model(ChannelCenter(), (1 + torch.rand(300, 1, 1, 1)).repeat(1, channels, 4, 8))
 
 
 def assert_within_model(layer, x):

@@ -114,7 +114,8 @@ class ChannelCenter(LipschitzLayer):
         return x - x.mean(1, keepdim=True)
 
     def prove(self, size: Size) -> LayerBound:
-        rounding = Rounding.of(math.prod(size), terms=size[0])
+        # Equal channels all round one way, for as long as they are summed in turn.
+        rounding = Rounding.of(math.prod(size), terms=size[0], biased=min(size[0], 32))
         return LayerBound(1.0, "projection", size, rounding, worst_case=WorstCase(size[0] + 3, 2.0))
 
 
