@@ -87,11 +87,19 @@ def test_the_papers_family_learns_with_each_loss(tmp_path, capsys, loss):
 
 @pytest.mark.parametrize("name", shipped_configs())
 def test_every_shipped_recipe_starts(name, generated, tmp_path):
-    """At its real size, so the largest have no time for an export and a proof."""
+    """At its real width, so the largest have no time for an export and a proof."""
     overrides = ["data.source=digits", "batch_size=4", "runtime.compile=false"]
+    config = load_config(name, ["data.generated=unread"])
+    overrides += [f"data.erase={min(config.data.erase, 4)}"]  # digits are 8 pixels wide
+    if (
+        config.model.name.startswith("lipshift_")
+        and config.model.form != "compact"
+        and not config.model.depths
+    ):
+        overrides += ["model.depths=[1,1,1,1]"]
     if name.endswith("generated"):
         overrides += [f"data.generated={generated}", "data.generated_count=100"]
-    if load_config(name, overrides).model.name.startswith("runs/"):  # it continues an earlier run
+    if config.model.name.startswith("runs/"):  # it continues an earlier run
         overrides += ["model.name=lipshiftv2_nano.cifar10"]
     trainer = prepare(load_config(name, overrides), tmp_path)
     before = trainer.model.get_classifier().weight.clone()

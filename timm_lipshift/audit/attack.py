@@ -75,7 +75,8 @@ class Attack:
                 lost = self.model.certify(examples, exact=exact).label != before.label
                 for i in lost.nonzero()[:, 0].tolist():
                     image, length = images[i], float(distance[i])
-                    image.upper_limit = min(length, image.upper_limit or length)
+                    if exact:  # float32 can change a label by rounding, just inside the exact radius
+                        image.upper_limit = min(length, image.upper_limit or length)
                     # Float32 pixels can land a hair outside eps. That counts unless a certificate ends there.
                     reach = self.eps if certified[i] else self.eps * (1 + 1e-5)
                     image.robust &= length > reach

@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from .gradients import attackable
 from .pgd import margin_and_gradient
 
+_CLEARANCE = 1e-6  # past the boundary, so that rounding alone does not decide the label
+
 
 def minimum_norm_l2(model: nn.Module, x: Tensor, labels: Tensor, steps: int = 50) -> Tensor:
     """Give the nearest copy found within [0, 1] that loses each label, or the image itself if none was."""
@@ -18,7 +20,7 @@ def minimum_norm_l2(model: nn.Module, x: Tensor, labels: Tensor, steps: int = 50
         for step in range(steps):
             margin, gradient = margin_and_gradient(model, candidate, labels)
             margin, slope, distance = margin.view_as(best), _norms(gradient), _norms(candidate - x)
-            improved = (margin < 0) & (distance < best)
+            improved = (margin < -_CLEARANCE * slope) & (distance < best)
             nearest, best = torch.where(improved, candidate, nearest), torch.where(improved, distance, best)
 
             # Until a label is lost, aim just past the linearised boundary. Then close in on the true one.

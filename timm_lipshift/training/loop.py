@@ -87,7 +87,7 @@ class Trainer:
             self.objective.features = compiled or self.objective.features
             progress.choices["compile"] = compiled is not None
         if progress.choices.get("kernel") and progress.step < self.total_steps:
-            fused = kernel.fused_features(model, dtype)
+            fused = None if progress.choices["compile"] else kernel.fused_features(model, dtype)
             fused = fused if all(team.gather(fused is not None)) else None
             self.objective.features = fused or self.objective.features
             progress.choices["kernel"] = fused is not None

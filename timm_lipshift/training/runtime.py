@@ -61,7 +61,7 @@ def choose(config: TrainConfig, model: CertifiedModel, images_to_see: int) -> Ch
         precision=precision,
         compile=compile_,
         threads=wish.threads or _threads(),
-        kernel=wish.kernel and device == "cpu" and not compile_,
+        kernel=wish.kernel and device == "cpu",
     )
 
 
