@@ -14,7 +14,7 @@ from typing import Any
 import timm
 import torch
 
-from timm_lipshift.audit import Certification, evaluate, verify, write_certificate
+from timm_lipshift.audit import Certification, Predictor, evaluate, verify, write_certificate
 from timm_lipshift.data import ImageSet, load_splits
 from timm_lipshift.models import LipShiFT, open_model
 from timm_lipshift.models.compact import CompactLipShiFT
@@ -113,6 +113,21 @@ def proof(args: argparse.Namespace) -> None:
             print(f"later certify of {len(images)}: {certify / seconds:.2f} x {name} of {seconds:.4f} s")
 
 
+@torch.no_grad()
+def predictor(args: argparse.Namespace) -> None:
+    """Decoded images at the model's size and larger, against the forward pass on ready pixels."""
+    predict, model = Predictor(args.name), open_model(args.name)
+    for images, factor in ((1, 1), (1, 8), (1, 32), (200, 1)):
+        x = torch.rand(images, model.in_chans, *model.img_size)
+        shape = (images, *(factor * side for side in model.img_size), model.in_chans)
+        originals = list(torch.randint(256, shape, dtype=torch.uint8).numpy())
+        rounds = args.rounds * (10 if images == 1 else 1)
+        answer, forward = alternating(partial(predict, originals), partial(model, x), rounds=rounds)
+        print(
+            f"{images} of {shape[1]}x{shape[2]}: {answer / forward:.2f} x a forward pass of {forward:.4f} s"
+        )
+
+
 def scaling(args: argparse.Namespace) -> None:
     model: Any = timm.create_model(args.name).eval()
     pixels, labels = torch.randint(256, (50_000, 3, 32, 32), dtype=torch.uint8), torch.zeros(50_000).long()
@@ -150,6 +165,7 @@ def main() -> None:
         "training": training,
         "kernel": kernel,
         "proof": proof,
+        "predictor": predictor,
         "scaling": scaling,
         "certificate": certificate,
     }

@@ -6,11 +6,13 @@ import sys
 import numpy as np
 import pyautoattack
 import pytest
+import timm
 import torch
-from photos import make_model, make_photos
+from photos import CLASSES, make_model, make_photos
 from safetensors.torch import load_file
+from timm.models._hub import save_for_hf
 
-from timm_lipshift.audit import attack, autoattack_l2, minimum_norm_l2, pgd_l2
+from timm_lipshift.audit import Baseline, Inputs, attack, autoattack_l2, minimum_norm_l2, pgd_l2
 from timm_lipshift.cli import main
 from timm_lipshift.hub import load_model
 from timm_lipshift.layers import conv
@@ -122,3 +124,42 @@ def test_a_run_is_attacked_at_its_own_radius_on_its_held_out_images(tmp_path, ca
     (tmp_path / "results.json").write_text(json.dumps(results))
     found = figures(capsys, ".", "photos")
     assert (found["eps"], found["split"]) == (0.05, "held-out") and found["images"] < 12
+
+
+def save_baseline(folder, names):
+    network = timm.create_model("test_resnet", num_classes=len(names)).eval()
+    network.pretrained_cfg["input_size"] = (3, 16, 16)
+    network.pretrained_cfg.pop("test_input_size", None)
+    save_for_hf(network, str(folder), model_config={"label_names": names}, safe_serialization=True)
+    return network
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_a_baseline_is_fitted_to_the_training_images_and_attacked(tmp_path, capsys, classes):
+    save_baseline("ordinary", list("abcde"))
+    (tmp_path / "set").mkdir()
+    for name, count in (("train", 60), ("test", 12)):
+        label = np.arange(count) % classes
+        image = torch.randint(100, (count, 8, 8, 3)).numpy() + 150 * np.eye(3)[label][:, None, None]
+        np.savez(f"set/{name}.npz", image=image.astype(np.uint8), label=label, classes=CLASSES)
+    near, far = (
+        figures(capsys, "model", "set", "--baseline", "ordinary", "--eps", eps)["baseline"]
+        for eps in ("0", "8")
+    )
+    assert near["fitted_to"] == 60 and near["robust"] == near["clean"] == far["clean"] == 1
+    assert far["robust"] == 0 and 0 < far["median_distance"] < 8
+    assert main(["attack", "model", "set/test.npz", "--baseline", "ordinary"]) == 2
+    assert "no training images" in capsys.readouterr().err
+
+
+def test_a_baseline_with_the_classes_is_matched_by_name(model, capsys):
+    network, x = save_baseline("ordinary", CLASSES[::-1]), torch.rand(2, 3, 16, 16)
+    baseline, cfg = (
+        Baseline("ordinary", CLASSES, Inputs(load_model("model"), "photos")),
+        network.pretrained_cfg,
+    )
+    normalised = (x - torch.tensor(cfg["mean"])[:, None, None]) / torch.tensor(cfg["std"])[:, None, None]
+    torch.testing.assert_close(baseline(x), network(normalised).flip(1))
+    assert main(["attack", "model", "photos", "--baseline", "ordinary"]) == 0
+    assert "baseline ordinary: nothing certified" in capsys.readouterr().out
+    assert main(["attack", "model", "photos", "--baseline", "absent"]) == 2

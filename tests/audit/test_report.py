@@ -2,11 +2,16 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 from photos import CLASSES, make_model, make_photos
+from reference import small_model
 
 from timm_lipshift.audit.figures import share_text
+from timm_lipshift.audit.report.subjects import load_subject
 from timm_lipshift.cli import main
+from timm_lipshift.hub import export_model
 
 BROWSER = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
 OLD_RUN = Path(__file__).parent.parent / "formats/1/lipshiftv2"
@@ -39,8 +44,10 @@ def test_in_a_browser(tmp_path, certificate):
         assert (
             share_text(certificate["summary"]["vra"]) in page.locator("#summary tbody tr").first.inner_text()
         )
-        assert [chart.locator("polyline").count() for chart in page.locator(".chart").all()] == [2, 2, 2, 1]
-        assert page.evaluate("[...document.images].map(image => image.naturalWidth)") == [8] * 32
+        assert [chart.locator("polyline").count() for chart in page.locator(".chart").all()] == [2, 2, 1]
+        assert set(page.evaluate("[...document.images].map(image => image.naturalWidth)")) == {8}
+        assert first.locator("img").count() == 4 + 1 + 8 + 8
+        assert sum(map(int, first.locator(".confusion td + td").all_inner_texts())) == 12
         assert page.evaluate("document.documentElement.scrollWidth") <= 400
         assert not messages and [url for url in requests if not url.startswith("data:")] == [page.url]
 
@@ -79,3 +86,31 @@ def test_training_curves_are_only_those_of_the_certified_weights(tmp_path, certi
     (tmp_path / "results.json").write_text(json.dumps(results))
     assert main(["report", "<i>.json"]) == 0
     assert ("Training: loss" in (tmp_path / "report.html").read_text(encoding="utf-8")) == is_same
+
+
+def test_the_page_shows_what_a_decision_needs(tmp_path, certificate):
+    subject = load_subject(tmp_path / "<i>.json", None)
+    (wrong,) = subject.wrong
+    assert wrong.name.endswith("/0.png") and subject.confusion()[wrong.true_label, wrong.label] == 1
+    assert subject.thresholds()[0] == (0, 12, 12, 11) and not subject.telling_layers
+    shown = subject.illustration()
+    same, changed, attacked = shown.panels
+    assert same.label == changed.label == shown.image.label != attacked.label
+    assert changed.distance == shown.image.radius < attacked.distance
+
+    assert main(["calibrate", "model", "photos", "--threshold", "0.25"]) == 0
+    assert main(["report", "<i>.json"]) == 0
+    page = (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert "above a radius of 0.25" in page and "Confusion matrix" in page and "layer by layer" not in page
+    shutil.rmtree("model")
+    assert main(["report", "<i>.json"]) == 0
+    assert "No example is drawn" in (tmp_path / "report.html").read_text(encoding="utf-8")
+
+
+def test_many_classes_get_a_list_and_the_papers_family_its_layers(tmp_path):
+    export_model(small_model("lipshift", num_classes=40), "many")
+    np.savez("set.npz", image=torch.randint(256, (40, 8, 8, 3)).byte().numpy(), label=np.arange(40))
+    assert main(["certify", "many", "set.npz", "--output", "many.json"]) == 0
+    assert main(["report", "many.json"]) == 0
+    page = (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert "Commonest confusions" in page and "layer by layer" in page and "Where the bound is spent" in page

@@ -23,6 +23,7 @@ from loopback_hub import READ_TOKEN, Repo
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
+from timm_lipshift.audit import Predictor
 from timm_lipshift.cli import main
 from timm_lipshift.errors import CheckFailedError, InputError
 from timm_lipshift.hub import check_push_access, export_model, load_model, packaged, push_model, staging
@@ -301,3 +302,14 @@ def test_one_stale_or_missing_card_stops_all(hub, measured, capsys):
     path.unlink()
     fails(capsys, ["push", "--all", "lab"], 2, "has no card")
     assert not hub.requests
+
+
+def test_a_rule_for_abstaining_goes_to_the_hub_and_back(hub, folder, tmp_path):
+    images = torch.randint(256, (20, 8, 8, 3), dtype=torch.uint8).numpy()
+    np.savez(data := tmp_path / "set.npz", image=images, label=np.arange(20) % 2)
+    assert main(["calibrate", str(folder), str(data), "--like", str(data), "--threshold", "0.5"]) == 0
+    push_model(folder, REPO)
+    local, remote = Predictor(folder), Predictor(f"hf-hub:{REPO}")
+    assert remote.abstention == local.abstention and remote.abstention.novelty
+    assert remote(images) == local(images)
+    assert_pipeline_agrees(REPO, local.model, local.classes)

@@ -1,6 +1,7 @@
 """Attack a model's predictions, and check every adversarial example against its certificate."""
 
 import hashlib
+import statistics
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
-from torch import Tensor
+from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from ..drafts import drafting
@@ -20,6 +21,8 @@ from .minimum_norm import minimum_norm_l2
 from .tally import confidence_interval
 
 _CHUNK = 100
+EPS_OVERSHOOT = 1 + 1e-5
+"""Float32 pixels can land a hair outside eps. That counts, unless a certificate ends there."""
 _SAVED_FORMAT = 1
 
 
@@ -62,7 +65,8 @@ class Attack:
         pairs = zip(batch, label.tolist(), strict=True)
         correct = torch.tensor([item.true_label in (None, own) for item, own in pairs], device=x.device)
         correct &= radius > 0  # a tie counts as wrong, as in a certificate
-        found = self._examples(x, label, correct & ~certified if self.skip_certified else correct)
+        targets = correct & ~certified if self.skip_certified else correct
+        found = find_examples(self.model, self.eps, self.folder, x, label, targets)
         images = [
             AttackedImage(item.name, int(label[i]), bool(correct[i]), float(radius[i]), bool(correct[i]))
             for i, item in enumerate(batch)
@@ -77,24 +81,11 @@ class Attack:
                     image, length = images[i], float(distance[i])
                     if exact:  # float32 can change a label by rounding, just inside the exact radius
                         image.upper_limit = min(length, image.upper_limit or length)
-                    # Float32 pixels can land a hair outside eps. That counts unless a certificate ends there.
-                    reach = self.eps if certified[i] else self.eps * (1 + 1e-5)
+                    reach = self.eps if certified[i] else self.eps * EPS_OVERSHOOT
                     image.robust &= length > reach
                     if length < before.radius[i]:
                         image.broken = self._save_broken(len(self.images) + i, image, x[i], examples[i])
         return images
-
-    def _examples(self, x: Tensor, label: Tensor, targets: Tensor) -> dict[str, Tensor]:
-        digest = hashlib.sha256(repr((_SAVED_FORMAT, self._weights, self.model, self.eps, x.shape)).encode())
-        for tensor in (x, label, targets):
-            digest.update(tensor.cpu().contiguous().numpy().data)
-        path = self.folder / f"chunk-{digest.hexdigest()[:32]}.safetensors"
-        if saved := _read_chunk(path, x.device):
-            return saved
-        found = {"autoattack": x.clone(), "minimum_norm": minimum_norm_l2(self.model, x, label).contiguous()}
-        found["autoattack"][targets] = autoattack_l2(self.model, x[targets], label[targets], self.eps)
-        _save(found, path, {"sha256": tensors_digest(found)})
-        return found
 
     def _save_broken(self, index: int, image: AttackedImage, x: Tensor, example: Tensor) -> str:
         digest = hashlib.sha256(example.cpu().contiguous().numpy().data).hexdigest()[:8]
@@ -107,6 +98,7 @@ class Attack:
         images, count = self.images, len(self.images)
         robust = sum(image.robust for image in images)
         ratios = torch.tensor([image.radius / image.upper_limit for image in images if image.upper_limit])
+        distances = [image.upper_limit for image in images if image.upper_limit]
         low, median, high = (
             ratios.quantile(torch.tensor([0.25, 0.5, 0.75])).tolist() if len(ratios) else [None] * 3
         )
@@ -124,9 +116,26 @@ class Attack:
             "attacks": attack_names(self.model.num_classes),
             "certified_attacked": not self.skip_certified,
             "tightness": {"images": len(ratios), "median": median, "quartiles": [low, high]},
+            "median_distance": statistics.median(distances) if distances else None,
             "weights_sha256": self._weights,
             "results": [vars(image) for image in images],
         }
+
+
+def find_examples(
+    model: nn.Module, eps: float, folder: Path, x: Tensor, label: Tensor, targets: Tensor
+) -> dict[str, Tensor]:
+    """Give each attack's copies of a chunk. AutoAttack tries only the `targets`."""
+    digest = hashlib.sha256(repr((_SAVED_FORMAT, weights_digest(model), model, eps, x.shape)).encode())
+    for tensor in (x, label, targets):
+        digest.update(tensor.cpu().contiguous().numpy().data)
+    path = folder / f"chunk-{digest.hexdigest()[:32]}.safetensors"
+    if saved := _read_chunk(path, x.device):
+        return saved
+    found = {"autoattack": x.clone(), "minimum_norm": minimum_norm_l2(model, x, label).contiguous()}
+    found["autoattack"][targets] = autoattack_l2(model, x[targets], label[targets], eps)
+    _save(found, path, {"sha256": tensors_digest(found)})
+    return found
 
 
 def _read_chunk(path: Path, device: torch.device) -> dict[str, Tensor] | None:

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
-from ..models import CertifiedModel
 from .gradients import attackable
 
 
@@ -23,7 +22,7 @@ def require_autoattack() -> Any:
     return AutoAttack
 
 
-def autoattack_l2(model: CertifiedModel, x: Tensor, labels: Tensor, eps: float) -> Tensor:
+def autoattack_l2(model: Any, x: Tensor, labels: Tensor, eps: float) -> Tensor:
     """Give a copy of each image within `eps` that loses its label, or the image itself if none was found."""
     if not (len(x) and eps):
         return x

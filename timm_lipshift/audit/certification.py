@@ -9,6 +9,7 @@ from pathlib import Path
 
 import timm
 import torch
+from torch import Tensor
 from tqdm.auto import tqdm
 
 from .. import __version__
@@ -32,6 +33,7 @@ class Certification:
 
     The first of `radii` is the main one. For a run's model, the radius and the split default to the run's.
     A model object is copied, so that it may go on training. Without `slack`, figures are as proven here.
+    With `original_pixels`, radii are in each file's own pixels, and not in those that the model sees.
     """
 
     def __init__(
@@ -45,24 +47,31 @@ class Certification:
         skip_corrupt: bool = False,
         slack: bool = True,
         labels: str | None = None,
+        original_pixels: bool = False,
     ) -> None:
         if radii is not None and not (radii and all(0 <= eps < math.inf for eps in radii)):
             raise InputError(f"Each eps must be a finite number, zero or more; got {list(radii)}")
-        self.model, source = _opened(model)
-        run = run_of(source, weights_digest(self.model))
+        self.model, source = private_model(model)
+        self.original_pixels = original_pixels
+        self.run = run = run_of(source, weights_digest(self.model))
         self.radii = radii or [default_eps(run)]
         self.inputs = Inputs(self.model, data, split, limit, skip_corrupt, labels=labels, run=run)
-        self._slack = (RELATIVE_SLACK, ABSOLUTE_SLACK) if slack else (0.0, 0.0)
+        self._slack = slack
         self.header = self._header(source)
 
     def __iter__(self) -> Iterator[ImageRecord]:
-        self._tally, self._digest = Tally(self.radii), hashlib.sha256()
+        return (image for image, _ in self.with_pixels())
+
+    def with_pixels(self) -> Iterator[tuple[ImageRecord, Tensor]]:
+        """Iterate the images, each with the pixels that the model saw."""
+        self._tally, self._digest = Tally(self.radii, self.original_pixels), hashlib.sha256()
         count = batch_size_for(self.model, self.model.img_size)
         with tqdm(total=len(self.inputs), desc="Certifying", unit="image", delay=2, leave=False) as bar:
             for batch, pixels in self.inputs.batches(count):
                 labels, radii, _ = self.model.certify(pixels, exact=True)
                 for item, label, proven in zip(batch, labels.tolist(), radii.tolist(), strict=True):
-                    radius = max(0.0, proven * (1 - self._slack[0]) - self._slack[1])
+                    radius = claimed_radius(proven) if self._slack else proven
+                    original_radius = item.image_map.original_radius(radius)
                     image = ImageRecord(
                         name=item.name,
                         sha256=item.sha256,
@@ -70,12 +79,12 @@ class Certification:
                         true_label=item.true_label,
                         label=label if radius else None,
                         radius=radius,
-                        original_radius=item.image_map.original_radius(radius),
-                        certified=radius > self.radii[0],
+                        original_radius=original_radius,
+                        certified=(original_radius if self.original_pixels else radius) > self.radii[0],
                     )
                     self._tally.add(image)
                     self._digest.update(json.dumps([item.name, item.sha256, item.true_label]).encode())
-                    yield image
+                    yield image, item.pixels
                 bar.update(len(batch))
 
     def footer(self) -> Footer:
@@ -98,7 +107,7 @@ class Certification:
     def _header(self, source: str) -> Header:
         model, bounds = self.model, self.model.layer_bounds()
         # The layers share the slack, so that their product is still the whole bound.
-        factors = [bound.lipschitz * (1 + self._slack[0] / len(bounds)) for bound in bounds]
+        factors = [bound.lipschitz * (1 + self._slack * RELATIVE_SLACK / len(bounds)) for bound in bounds]
         return Header(
             kind="timm_lipshift certificate",
             format_version=1,
@@ -107,7 +116,9 @@ class Certification:
                 "timm": timm.__version__,
                 "torch": str(torch.__version__),
             },
-            threat_model=records.ThreatModel.of(self.inputs.size, self.inputs.samples.value_range),
+            threat_model=records.ThreatModel.of(
+                self.inputs.size, self.inputs.samples.value_range, self.original_pixels
+            ),
             model=records.ModelRecord(
                 source=source,
                 architecture=architecture_of(model) or type(model).__name__,
@@ -123,7 +134,11 @@ class Certification:
         )
 
 
-def _opened(model: object) -> tuple[CertifiedModel, str]:
+def claimed_radius(proven: float) -> float:
+    return max(0.0, proven * (1 - RELATIVE_SLACK) - ABSOLUTE_SLACK)
+
+
+def private_model(model: object) -> tuple[CertifiedModel, str]:
     """Give a model that nobody else holds, and where `verify` can find it."""
     if isinstance(model, str | Path):
         return open_model(model), timm_name(model)

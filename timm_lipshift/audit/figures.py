@@ -1,7 +1,13 @@
 """Write proven figures so that rounding never strengthens their claim."""
 
+import math
 from collections.abc import Sequence
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal
+from fractions import Fraction
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .abstention import Abstention
 
 
 def bound_text(bound: float) -> str:
@@ -18,6 +24,38 @@ def share_text(share: float, places: int = 1) -> str:
 
 def interval_text(interval: Sequence[float]) -> str:
     return f"{_percent(interval[0], 1, ROUND_FLOOR)} to {_percent(interval[1], 1, ROUND_CEILING)}"
+
+
+def allowance_text(radius: float, size: Sequence[int]) -> str:
+    """Say which changes to an image of (channels, height, width) are shorter than `radius`."""
+    if not radius:
+        return "no change"
+    channels, pixels = size[0], size[1] * size[2]
+    flipped = math.ceil(Fraction(radius) ** 2 / channels) - 1
+    if flipped >= pixels:
+        return "any change"
+    one, every = (_levels(radius, channels * count) for count in (1, pixels))
+    few = (
+        f"any {flipped:,} pixel(s) from black to white" if flipped else f"any one pixel by {one} grey levels"
+    )
+    return f"a change of {few}, or of every pixel by {every} grey levels"
+
+
+def rule_text(rule: "Abstention") -> str:
+    familiar = " that look familiar" if rule.novelty else ""
+    found = f"It answered {rule.answered:,} of {rule.images:,} held-out images, {rule.right:,} rightly"
+    promise = "Its accuracy is not guaranteed"
+    if rule.guaranteed_accuracy is not None:
+        promise = (
+            f"With 95% confidence, at least {share_text(rule.guaranteed_accuracy)} of its answers are right"
+        )
+    limit = radius_text(rule.threshold)
+    return f"The model answers images{familiar} above a radius of {limit}. {found}. {promise}"
+
+
+def _levels(radius: float, values: int) -> str:
+    """Out of 255. A change of exactly the radius is not covered, hence the factor."""
+    return f"{float(_significant(255 * radius / math.sqrt(values) * (1 - 1e-12), 2, ROUND_FLOOR)):g}"
 
 
 def _percent(share: float, places: int, rounding: str) -> str:

@@ -16,6 +16,7 @@ class ImageMap:
     """Resize (antialiased, bilinear) and convert channels, in float64, with no rounding to whole levels.
 
     Both sizes are (channels, height, width). The map is the product of three stored matrices, one an axis.
+    As computed, it errs by at most `error`, and lengthens a change by at most `gain`.
     """
 
     def __init__(self, original: Sequence[int], target: Sequence[int]) -> None:
@@ -28,6 +29,8 @@ class ImageMap:
             self.norm = product_up(matrix_norm(Enclosure.exact(matrix)) for matrix in matrices)
             # No entry is negative, so on absolute values the map is itself.
             self._rounding = WorstCase(sum(original) + 2, self.norm)
+        self.gain = self.norm + self._rounding.slope
+        self.error = self._rounding.slope * math.sqrt(math.prod(self.original)) + self._rounding.floor
 
     def __call__(self, pixels: Tensor) -> Tensor:
         """Map one CHW image, uint8 or floats in [0, 1], to float64."""
@@ -43,10 +46,9 @@ class ImageMap:
         """Turn a radius about the mapped image into one about the original's [0, 1] pixels."""
         if self.original == self.target:
             return radius
-        slope, down = self._rounding.slope, 1 - gamma(4)
-        error = slope * math.sqrt(math.prod(self.original)) + self._rounding.floor
+        down = 1 - gamma(4)
         # Twice the error: once for the image, once for its perturbed copy.
-        return max(0.0, radius * down - 2 * error) / (self.norm + slope) * down
+        return max(0.0, radius * down - 2 * self.error) / self.gain * down
 
 
 def _channel_matrix(inputs: int, outputs: int) -> Tensor:

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from ..data import Sample, open_samples
 from ..data.label_choice import anchored
+from ..data.listing import UNSPLIT
 from ..data.sources import NAMES
 from ..data.splits import HELD_OUT
 from ..errors import InputError
@@ -34,7 +36,7 @@ class Inputs:
     """A split of a source, or a seeded sample of `limit` of its images: the first few may share a class.
 
     Given the `run` that trained the model, its own data is read with its labels and, by default, without
-    its training images.
+    its training images. With `any_classes`, labels are the source's own and need not be the model's.
     """
 
     def __init__(
@@ -47,16 +49,17 @@ class Inputs:
         *,
         labels: str | None = None,
         run: Run | None = None,
+        any_classes: bool = False,
     ) -> None:
         if limit is not None and limit < 1:
             raise InputError(f"The limit must be at least 1; got {limit}")
-        self._run = run
+        self._model, self._run = model, run
         if run and run.was_on(source):
             split, labels = split or (HELD_OUT if run.split == HELD_OUT else None), labels or run.labels
         self.samples = open_samples(
             source,
             split=split,
-            classes=class_names(model),
+            classes=None if any_classes else class_names(model),
             skip_corrupt=skip_corrupt,
             value_range=model.value_range,
             labels=labels,
@@ -88,6 +91,18 @@ class Inputs:
         # A sample does not meet every unreadable file, so its count says nothing.
         count = None if self.limit else len(samples) - len(samples.skipped)
         return self._run.caveat(self.source, samples.split, count)
+
+    def training_images(self, limit: int, labelled: bool = False) -> "Inputs | None":
+        """Give a sample of the run's training images, else of any train split beside these."""
+        places = [(self._run.source, self._run.labels)] if self._run else []
+        if self.samples.split not in ("train", UNSPLIT):
+            places.append((str(self.source), self.labels))
+        for source, labels in places:
+            with suppress(InputError):
+                found = Inputs(self._model, source, "train", limit, skip_corrupt=True, labels=labels)
+                if found.samples.labelled or not labelled:
+                    return found
+        return None
 
     def batches(self, count: int) -> Iterator[tuple[list[Input], Tensor]]:
         """Yield up to `count` images at a time, with their float64 pixels stacked."""

@@ -36,13 +36,18 @@ class ThreatModel(Record):
     arithmetic: str = "real or float64"
     resize: str = "antialiased bilinear, not rounded"
     value_range: Interval | None = None
+    eps_in: Literal["original pixels"] | None = None
+    """Set where `eps` is compared with `original_radius`."""
 
     @classmethod
-    def of(cls, input_size: Sequence[int], value_range: ValueRange | None) -> Self:
-        if value_range is None:
-            return cls(input_size=list(input_size))
-        pixels = f"[0, 1], for the values {range_text(value_range)}, clipped"
-        return cls(input_size=list(input_size), pixels=pixels, value_range=list(value_range))
+    def of(
+        cls, input_size: Sequence[int], value_range: ValueRange | None, original_pixels: bool = False
+    ) -> Self:
+        threat = cls(input_size=list(input_size), eps_in="original pixels" if original_pixels else None)
+        if value_range is not None:
+            threat.pixels = f"[0, 1], for the values {range_text(value_range)}, clipped"
+            threat.value_range = list(value_range)
+        return threat
 
     @property
     def unit(self) -> str:
@@ -50,7 +55,7 @@ class ThreatModel(Record):
         return unit_text((self.value_range[0], self.value_range[1])) if self.value_range else ""
 
     @model_serializer(mode="wrap")
-    def _without_absent_range(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+    def _without_unset_keys(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
         """So that every release reads the certificates of plain images."""
         return {key: value for key, value in dump(self).items() if value is not None}
 
@@ -81,6 +86,9 @@ class ImageRecord(Record):
     radius: float
     original_radius: float
     certified: bool
+
+    def radius_in(self, original_pixels: object) -> float:
+        return self.original_radius if original_pixels else self.radius
 
 
 class DataRecord(Record):

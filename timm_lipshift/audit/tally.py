@@ -10,7 +10,8 @@ from .records import AtRadius, CertificateFile, ImageRecord, Summary
 class Tally:
     """The first of `radii` is the main one."""
 
-    def __init__(self, radii: Sequence[float]) -> None:
+    def __init__(self, radii: Sequence[float], original_pixels: bool = False) -> None:
+        self.original_pixels = original_pixels
         self.radii = [float(eps) for eps in radii]
         self.images = self.correct = 0
         self.labelled = True
@@ -21,9 +22,10 @@ class Tally:
         self.images += 1
         self.correct += correct
         self.labelled &= image.true_label is not None
+        radius = image.radius_in(self.original_pixels)
         for index, eps in enumerate(self.radii):
-            self.certified[index] += image.radius > eps
-            self.verified[index] += correct and image.radius > eps
+            self.certified[index] += radius > eps
+            self.verified[index] += correct and radius > eps
 
     def summary(self) -> Summary:
         main, *others = (
@@ -56,7 +58,7 @@ def is_weaker_in_its_file(image: ImageRecord, radii: Sequence[float]) -> bool:
 
 
 def count_weaker_in_their_files(certificate: CertificateFile) -> int:
-    radii = [row.eps for row in certificate.summary.all_radii()]
+    radii = [row.eps for row in certificate.summary.all_radii() if not certificate.threat_model.eps_in]
     return sum(is_weaker_in_its_file(image, radii) for image in certificate.results)
 
 

@@ -40,6 +40,7 @@ def verify(
             skip_corrupt=True,  # so that a damaged image counts as a changed one
             slack=False,
             labels=labels or claimed.data.labels,
+            original_pixels=bool(claimed.threat_model.eps_in),
         )
     except CertificationError as error:
         raise CheckFailedError(
@@ -56,7 +57,7 @@ def verify(
 
 
 def _check_results(claimed: CertificateFile, actual: Certification, radii: list[float]) -> None:
-    tally, listed = Tally(radii), {image.name for image in claimed.results}
+    tally, listed = Tally(radii, actual.original_pixels), {image.name for image in claimed.results}
     skipped, may_be_weaker = set(claimed.data.skipped), _has_superseded_bound(claimed, actual.header)
     if claimed.data.limit and skipped and listed | skipped != set(actual.inputs.samples.names()):
         actual.inputs.sample_after_skipping()
@@ -74,7 +75,9 @@ def _check_results(claimed: CertificateFile, actual: Certification, radii: list[
             raise CheckFailedError(
                 f"The image {name!r} is missing from the data, unreadable, repeated or out of order"
             )
-        _check_image(claim, image, radii[0], actual.inputs.size, may_be_weaker)
+        _check_image(claim, image, actual.inputs.size, may_be_weaker)
+        certified = claim.radius_in(actual.original_pixels) > radii[0]
+        _require_same(f"The `certified` flag of image {image.name!r}", claim.certified, certified)
         tally.add(claim)
     found = actual.footer().data.model_dump(exclude={"source", "labels"})
     _require_same("The data's", claimed.data.model_dump(exclude={"source", "labels"}), found)
@@ -128,7 +131,7 @@ def _check_bound(what: str, claimed: float, proven: float, may_be_weaker: bool) 
 
 
 def _check_image(
-    claim: ImageRecord, image: ImageRecord, eps: float, input_size: tuple[int, ...], may_be_weaker: bool
+    claim: ImageRecord, image: ImageRecord, input_size: tuple[int, ...], may_be_weaker: bool
 ) -> None:
     which = f"image {image.name!r}"
     if (claim.sha256, claim.size) != (image.sha256, image.size):
@@ -145,7 +148,6 @@ def _check_image(
                 f"The {what} of {which} is given as {claimed!r}, but the proof gives {proven!r}"
             )
     _require_same(f"The predicted label of {which}", claim.label, image.label if claim.radius else None)
-    _require_same(f"The `certified` flag of {which}", claim.certified, claim.radius > eps)
 
 
 def _require_same(what: str, claimed: Any, found: Any) -> None:

@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
-from ..audit import Attack, Inputs
+from ..audit import Attack, Baseline, Inputs
 from ..audit.figures import radius_text, share_text
 from ..audit.runs import default_eps, run_of
 from ..errors import CheckFailedError
-from ..models import open_model, timm_name, weights_digest
+from ..models import class_names, open_model, timm_name, weights_digest
 from ..models.value_range import unit_text
+from ..terminal import printable
 from .options import add_model_and_data, print_warnings, radius
 
 
@@ -21,6 +22,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--eps", type=radius, help="the radius (default: a run's own, else 36/255)")
     parser.add_argument(
         "--skip-certified", action="store_true", help="spare certified images from AutoAttack"
+    )
+    parser.add_argument(
+        "--baseline", metavar="MODEL", help="also attack an ordinary timm model, fitted to the same classes"
     )
     parser.add_argument(
         "--output",
@@ -39,7 +43,10 @@ def run(args: Namespace) -> int:
     )
     eps = default_eps(trained) if args.eps is None else args.eps
     attack = Attack(model, eps, args.output, args.skip_certified)
+    baseline = Baseline(args.baseline, class_names(model), inputs) if args.baseline else None
     figures = attack.run(inputs)
+    if baseline:
+        figures["baseline"] = baseline.to(next(model.parameters()).device).attack(inputs, eps, args.output)
     print_warnings(inputs)
     print(json.dumps(figures) if args.json else _describe(figures))
     if broken := [image for image in attack.images if image.broken]:
@@ -68,6 +75,17 @@ def _describe(figures: dict[str, Any]) -> str:
             f"the proven radius is {tightness['median']:.0%} of the distance to the nearest adversarial "
             f"example found (median of {tightness['images']:,})"
         )
+    if baseline := figures.get("baseline"):
+        fitted = f", with a head fitted to {baseline['fitted_to']:,} images" if baseline["fitted_to"] else ""
+        lines.append(
+            f"baseline {printable(baseline['name'])}{fitted}: nothing certified, "
+            f"attacked {share_text(baseline['robust'])} <= clean {share_text(baseline['clean'])}"
+        )
+        if all(distances := (figures["median_distance"], baseline["median_distance"])):
+            own, other = map(radius_text, distances)
+            lines.append(
+                f"the median distance to an adversarial example is {own}, and the baseline's {other}"
+            )
     if figures["value_range"]:
         lines.append(unit_text(figures["value_range"]))
     return "\n  ".join(lines)

@@ -3,19 +3,23 @@
 import json
 import sys
 from argparse import ArgumentParser, Namespace
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..audit import Certification, write_certificate
-from ..audit.figures import radius_text
+from ..audit import Abstention, Certification, write_certificate
+from ..audit.abstention import stored_abstention
+from ..audit.figures import allowance_text, radius_text
+from ..audit.novelty import NoveltyScore
 from ..audit.records import ImageRecord
 from ..audit.tally import is_weaker_in_its_file, resize_caveat
 from ..audit.writers import check_output
+from ..errors import InputError
 from ..terminal import printable
-from .options import add_model_and_data, print_warnings, radius, summary_lines
+from .options import add_model_and_data, add_original_pixels, print_warnings, radius, summary_lines
 
 _MOST_LISTED = 20
+_UNCLEAR, _UNFAMILIAR = "radius not above its threshold", "unlike its training images"
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -26,6 +30,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         action="extend",
         help="the radius (default: a run's own, else 36/255), or several: 36/255,72/255",
     )
+    add_original_pixels(parser)
     parser.add_argument("--output", metavar="FILE", type=Path, help="a .json certificate, or a .csv table")
 
 
@@ -40,16 +45,23 @@ def run(args: Namespace) -> int:
         limit=args.limit,
         skip_corrupt=args.skip_corrupt,
         labels=args.labels,
+        original_pixels=args.original_pixels,
     )
-    header, listed, weaker = certification.header, list[ImageRecord](), 0
+    header, listed, weaker = certification.header, list[tuple[ImageRecord, str]](), 0
+    rule = _rule_of(certification)
+    novelty = NoveltyScore(rule.novelty, certification.inputs.size) if rule and rule.novelty else None
+    reasons = Counter[str]()
 
     def images() -> Iterator[ImageRecord]:
         nonlocal weaker
         is_few = len(certification.inputs) <= _MOST_LISTED
-        for image in certification:
+        for image, pixels in certification.with_pixels():
+            reason = _UNCLEAR if rule and image.radius <= rule.threshold else ""
+            reason = _UNFAMILIAR if novelty and novelty(pixels[None]) > 1 else reason
+            reasons[reason] += 1
             if is_few:
-                listed.append(image)
-            weaker += is_weaker_in_its_file(image, certification.radii)
+                listed.append((image, reason))
+            weaker += not args.original_pixels and is_weaker_in_its_file(image, certification.radii)
             yield image
 
     if args.output:
@@ -63,16 +75,36 @@ def run(args: Namespace) -> int:
     if args.json:
         figures = {**footer.summary.model_dump(), "lipschitz": header.lipschitz, "split": footer.data.split}
         figures["value_range"] = header.threat_model.value_range
-        print(json.dumps(figures | ({"results": [vars(image) for image in listed]} if listed else {})))
+        figures["eps_in"] = header.threat_model.eps_in
+        if rule:
+            figures["abstained"] = reasons[_UNCLEAR] + reasons[_UNFAMILIAR]
+        results = [vars(image) | ({"abstained": bool(reason)} if rule else {}) for image, reason in listed]
+        print(json.dumps(figures | ({"results": results} if listed else {})))
         return 0
-    for image in listed:
-        print(printable(_describe(image, header.model.classes, header.threat_model.input_size)))
-    print(f"Split '{footer.data.split}':", "\n  ".join(summary_lines(footer.summary, header.lipschitz)))
+    for image, reason in listed:
+        line = _describe(image, header.model.classes, header.threat_model.input_size)
+        print(printable(line) + (f"; the model abstains: {reason}" if reason else ""))
+    if len(listed) == 1:
+        print(f"  that allows {allowance_text(listed[0][0].original_radius, listed[0][0].size)}")
+    lines = summary_lines(footer.summary, header.lipschitz, header.threat_model)
+    print(f"Split '{footer.data.split}':", "\n  ".join(lines))
+    for reason in (_UNCLEAR, _UNFAMILIAR):
+        if reasons[reason]:
+            print(f"  abstains on {reasons[reason]:,} image(s): {reason}")
     if unit := header.threat_model.unit:
         print(f"  {unit}")
     if args.output:
         print(f"Wrote {args.output}")
     return 0
+
+
+def _rule_of(certification: Certification) -> Abstention | None:
+    """No certificate depends on it, so one that cannot be used stops nothing."""
+    try:
+        return stored_abstention(certification.header.model.source, certification.model)
+    except InputError as error:
+        print(error, file=sys.stderr)
+        return None
 
 
 def _describe(image: ImageRecord, classes: list[str], input_size: list[int]) -> str:

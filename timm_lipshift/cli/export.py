@@ -1,10 +1,15 @@
-"""Write a model as ONNX with the outputs logits, label and radius, and check it in onnxruntime."""
+"""Write a model as ONNX that gives labels and radii, and check it in onnxruntime."""
 
+import re
 import sys
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
 
+from ..audit import Predictor
+from ..errors import InputError
 from ..hub import export_onnx
+from ..hub.onnx_original import OUTPUTS
+from .options import add_original_pixels, radius
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -13,16 +18,42 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     parser.add_argument("file", metavar="FILE.onnx", type=Path)
     parser.add_argument("--overwrite", action="store_true", help="replace FILE.onnx if it exists")
+    parser.add_argument(
+        "--size",
+        metavar="HxW[xC]",
+        type=_size,
+        help="take uint8 images of this size, resize them and abstain",
+    )
+    parser.add_argument(
+        "--eps", type=radius, help="abstain up to this radius, if the model has no stored rule"
+    )
+    add_original_pixels(parser)
 
 
 def run(args: Namespace) -> int:
+    if not args.size and (args.eps is not None or args.original_pixels):
+        raise InputError("--eps and --original-pixels say when to abstain, which takes --size")
+    source = Predictor(args.model, args.eps, args.original_pixels) if args.size else args.model
+    if args.size and args.eps is not None and source.abstention:
+        raise InputError("This model abstains by its stored rule, not by --eps. Change it with `calibrate`")
     if sys.stderr.isatty():
         print("Proving, tracing and checking the model. This can take a minute or two.", file=sys.stderr)
-    check = export_onnx(args.model, args.file, args.overwrite)
+    check = export_onnx(source, args.file, args.overwrite, args.size)
+    channels, height, width = check.input_size
+    if args.size:
+        signature = f"uint8 `image` [batch, {height}, {width}, {channels}] -> `{'`, `'.join(OUTPUTS)}`"
+    else:
+        signature = f"float32 `pixels` [batch, {channels}, {height}, {width}] in [0, 1]"
+        signature += " -> `logits`, `label`, `radius`"
+    logits = "" if args.size else f"logits within {check.logit_difference:.1e}, "
     print(
-        f"Wrote {args.file}: float32 `pixels` [batch, {', '.join(map(str, check.input_size))}] in [0, 1] "
-        "-> `logits`, `label`, `radius`\n"
-        f"onnxruntime agrees with certify on {check.images} made-up images: "
-        f"logits within {check.logit_difference:.1e}, radii within {check.radius_difference:.1e}"
+        f"Wrote {args.file}: {signature}\nonnxruntime agrees with certify on {check.images} made-up images: "
+        f"{logits}radii within {check.radius_difference:.1e}"
     )
     return 0
+
+
+def _size(text: str) -> list[int]:
+    if not re.fullmatch(r"\d+([x×]\d+){1,2}", text.lower()):
+        raise ArgumentTypeError(f"{text!r} is not a size: give HEIGHTxWIDTH or HEIGHTxWIDTHxCHANNELS")
+    return [int(number) for number in re.findall(r"\d+", text)]

@@ -9,7 +9,7 @@ from torch import OutOfMemoryError
 from .. import __version__
 from ..errors import CertificationError, CheckFailedError, DivergenceError, InputError
 from ..terminal import guarded_output, printable
-from . import attack, certify, demo, export, generate, push, report, sweep, train, verify
+from . import attack, calibrate, certify, demo, export, generate, push, report, sweep, train, verify
 
 _COMMANDS = {
     "train": train,
@@ -17,6 +17,7 @@ _COMMANDS = {
     "verify": verify,
     "attack": attack,
     "report": report,
+    "calibrate": calibrate,
     "push": push,
     "export": export,
     "generate": generate,

@@ -5,8 +5,8 @@ import sys
 from argparse import ArgumentParser, ArgumentTypeError
 
 from ..audit import Inputs
-from ..audit.figures import bound_text, interval_text, radius_text, share_text
-from ..audit.records import Summary
+from ..audit.figures import allowance_text, bound_text, interval_text, radius_text, share_text
+from ..audit.records import Summary, ThreatModel
 from ..terminal import printable
 from ..training.config import parse_number
 
@@ -36,6 +36,12 @@ def add_labels(parser: ArgumentParser, dest: str = "labels") -> None:
     )
 
 
+def add_original_pixels(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--original-pixels", action="store_true", help="take --eps in each file's own pixels, before resizing"
+    )
+
+
 def radius(text: str) -> float:
     try:
         value = parse_number(text)
@@ -57,13 +63,19 @@ def print_warnings(inputs: Inputs) -> None:
         print(printable(warning), file=sys.stderr)
 
 
-def summary_lines(summary: Summary, lipschitz: float) -> list[str]:
+def summary_lines(summary: Summary, lipschitz: float, threat: ThreatModel | None = None) -> list[str]:
     lines = [f"{summary.images:,} image(s), proven Lipschitz bound {bound_text(lipschitz)}"]
+    where = " in the files' own pixels" if threat and threat.eps_in else ""
     if summary.clean is not None:
         lines.append(f"clean accuracy {_share(summary.clean, summary.clean_interval)}")
     for row in summary.all_radii():
         vra = "" if row.vra is None else f", and also correct (VRA) {_share(row.vra, row.vra_interval)}"
-        lines.append(f"at l2 radius {radius_text(row.eps)}: certified {share_text(row.certified)}{vra}")
+        lines.append(
+            f"at l2 radius {radius_text(row.eps)}{where}: certified {share_text(row.certified)}{vra}"
+        )
+        if threat and not threat.eps_in:
+            size = threat.input_size
+            lines.append(f"  at {size[1]}x{size[2]}, that allows {allowance_text(row.eps, size)}")
     return lines
 
 

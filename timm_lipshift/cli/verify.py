@@ -23,7 +23,8 @@ def run(args: Namespace) -> int:
     scope = f"a sample of split '{data.split}'" if data.limit else f"the whole of split '{data.split}'"
     if data.skipped:
         scope += f", without {len(data.skipped)} unreadable file(s)"
-    print(f"Verified {scope}:", "\n  ".join(summary_lines(certificate.summary, certificate.lipschitz)))
+    lines = summary_lines(certificate.summary, certificate.lipschitz, certificate.threat_model)
+    print(f"Verified {scope}:", "\n  ".join(lines))
     if unit := certificate.threat_model.unit:
         print(f"  {unit}")
     if weaker := count_weaker_in_their_files(certificate):

@@ -31,6 +31,19 @@ def decode(open_file: Opener, origin: str, scale: Scale | None = None) -> np.nda
     return upright((scale or Scale()).image(stored, origin), orientation).transpose(2, 0, 1)
 
 
+def decode_opened(image: Image.Image, origin: str, scale: Scale) -> np.ndarray:
+    """The same for a Pillow image, at its present frame."""
+    picture = PillowPicture(image)
+    check_pixel_count(picture.size, origin)
+    try:
+        stored = picture.read()
+    except (OSError, ValueError) as error:
+        raise InputError(f"{origin} is not a readable image ({error}).") from error
+    if not stored.values.size:
+        raise InputError(f"{origin} has no pixels.")
+    return upright(scale.image(stored, origin), picture.orientation()).transpose(2, 0, 1)
+
+
 def header_size(open_file: Opener, origin: str) -> Size:
     """The upright height and width, without decoding."""
     with _open(open_file, origin) as picture:

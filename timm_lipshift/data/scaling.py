@@ -43,7 +43,7 @@ class Scale:
     def __init__(self, value_range: ValueRange | None = None) -> None:
         self.value_range = as_value_range(value_range)
         self._lowest, self._highest = math.inf, -math.inf
-        self._clipped = self._first_refusal = ""
+        self.clipped = self._first_refusal = ""
         self._has_bytes = False
 
     def image(self, stored: StoredValues, origin: str) -> np.ndarray:
@@ -96,7 +96,7 @@ class Scale:
             self._first_refusal = f"Not all skipped files are damaged: {error}"
 
     def warnings(self) -> list[str]:
-        found = [self._first_refusal, self._clipped]
+        found = [self._first_refusal, self.clipped]
         share = self._highest - self._lowest
         if 0 < share <= _NARROW and not self._has_bytes:
             whole = range_text(self.value_range) if self.value_range else "what their format holds"
@@ -115,8 +115,8 @@ class Scale:
                 f"{holds}. With 8 bits it cannot be in the units of the value range, {range_text(stated)}. "
                 "Give the measured values, or train for such images with data.value_range=[0,255]."
             )
-        if (found[0] < low or found[1] > high) and not self._clipped:
-            self._clipped = f"Values beyond the value range, {range_text(stated)}, were clipped: {holds}."
+        if (found[0] < low or found[1] > high) and not self.clipped:
+            self.clipped = f"Values beyond the value range, {range_text(stated)}, were clipped: {holds}."
         # Clipping moves no two images apart, so a radius holds in the file's values too.
         pixels = (values.astype(np.float64).clip(low, high) - low) / (high - low)
         self._note(float(pixels.min()), float(pixels.max()))

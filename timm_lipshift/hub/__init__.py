@@ -2,7 +2,7 @@
 
 from .access import check_push_access
 from .card import render_card
-from .export import export_model, load_model
+from .export import export_model, load_model, store_abstention
 from .onnx_export import export_onnx
 from .push import push_model, push_shipped
 from .record import CardRecord
@@ -16,4 +16,5 @@ __all__ = [
     "push_model",
     "push_shipped",
     "render_card",
+    "store_abstention",
 ]

@@ -14,6 +14,7 @@ from timm.models import resolve_pretrained_cfg
 from timm.models._hub import save_for_hf
 from torch import nn
 
+from ..audit.abstention import CONFIG_KEY, Abstention
 from ..drafts import drafting
 from ..errors import InputError
 from ..models import CertifiedModel
@@ -89,6 +90,13 @@ def _layout(model: nn.Module) -> Iterator[tuple[str, object]]:
         if not isinstance(module, nn.Identity | nn.Dropout | DropPath):  # these do nothing at inference
             yield name, (type(module), module.extra_repr())
     yield from ((name, tensor.shape) for name, tensor in model.state_dict().items())
+
+
+def store_abstention(folder: str | Path, rule: Abstention) -> None:
+    """Keep a rule with the exported model that it was chosen for, in place of any earlier one."""
+    config = {**read_config(folder), CONFIG_KEY: rule.model_dump()}
+    with drafting(Path(folder, CONFIG_FILE)) as draft:
+        write_config(draft.parent, config)
 
 
 def load_model(folder: str | Path) -> CertifiedModel:

@@ -8,18 +8,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..audit import ImageMap, Predictor
 from ..bounds import certified_radius
+from ..data.originals import read_original
+from ..data.scaling import Scale
 from ..errors import CheckFailedError
 from ..models import CertifiedModel
 from ..models.inference import strict_inference
+from . import onnx_original
 from .onnx_graph import INPUT, OUTPUTS
 
 _NOT_PIXELS = (math.nan, math.inf, -math.inf, -0.001, 1.001, 255.0)
 _LOGIT_TOLERANCE = 1e-4
+_MOST_VALUES = 2**24
 
 
 class OnnxCheck(NamedTuple):
-    """The largest differences between onnxruntime and PyTorch, over so many images."""
+    """The largest differences between onnxruntime and PyTorch, over so many images. NaN for no logits."""
 
     input_size: tuple[int, int, int]
     images: int
@@ -34,7 +39,7 @@ def check_onnx(file: Path, model: CertifiedModel) -> OnnxCheck:
     spoilt = pixels[: len(_NOT_PIXELS)].clone()
     spoilt[:, -1, -1, -1] = torch.tensor(_NOT_PIXELS)
     # A batch of one, then one where the spoilt images could reach their neighbours.
-    logits, label, radius = _run(file, [pixels[:1], torch.cat([pixels[1:], spoilt])])
+    logits, label, radius = _run(file, INPUT, OUTPUTS, [pixels[:1], torch.cat([pixels[1:], spoilt])])
     count = len(pixels)
     _require(radius[count:] == 0, "input outside [0, 1] got a radius")
     logits, label, radius = logits[:count], label[:count], radius[:count]
@@ -56,23 +61,56 @@ def check_onnx(file: Path, model: CertifiedModel) -> OnnxCheck:
     return OnnxCheck(size, count, float(logit_error.max()), float(radius_error.max()))
 
 
-def _made_up_images(size: tuple[int, int, int]) -> Tensor:
+def check_original_onnx(file: Path, predictor: Predictor, size: tuple[int, int, int]) -> OnnxCheck:
+    """The same for a file that takes uint8 originals: it may claim less than `Predictor`, and never more."""
+    count = min(max(_MOST_VALUES // math.prod(size), 4), 32)
+    images = (_made_up_images(size, count) * 255).round().byte()
+    batches = list(images.permute(0, 2, 3, 1).contiguous().split([1, count - 1]))
+    label, radius, original_radius, abstained, unfamiliar = _run(
+        file, onnx_original.INPUT, onnx_original.OUTPUTS, batches
+    )
+    answers, image_map, scale = (
+        predictor(images),
+        ImageMap(size, predictor.size),
+        Scale(predictor.model.value_range),
+    )
+    pixels = torch.stack([image_map(read_original(image, "An image", scale)) for image in images])
+    exact, fast = (predictor.model.certify(pixels, exact=exact) for exact in (True, False))
+    _require((label == exact.label) | ((radius == 0) & (fast.radius == 0)), "labels differ")
+
+    radius_error = (radius - fast.radius).abs()
+    slack = (exact.radius - fast.radius) / 2 + 2 * onnx_original.float32_error(predictor.size)
+    _require((radius_error <= slack) & (radius <= exact.radius), f"radii differ by {radius_error.max():.3g}")
+    mapped = radius.new_tensor([image_map.original_radius(value) for value in radius.tolist()])
+    _require((original_radius <= mapped) & original_radius.isclose(mapped), "original radii differ")
+
+    _require(
+        unfamiliar == torch.tensor([answer.unfamiliar for answer in answers]), "unfamiliar images differ"
+    )
+    rule = predictor.abstention
+    measure = original_radius if predictor.original_pixels and not rule else radius
+    unclear = measure <= (rule.threshold if rule else predictor.eps)
+    _require(abstained == (unfamiliar | unclear), "abstentions differ")
+    return OnnxCheck(size, count, math.nan, float(radius_error.max()))
+
+
+def _made_up_images(size: tuple[int, int, int], count: int = 32) -> Tensor:
     """Smooth patterns, which get radii like those of photographs, then noise, black and white."""
     generator = torch.Generator().manual_seed(0)
-    coarse = torch.rand(22, size[0], 4, 4, generator=generator, dtype=torch.float32)
-    noise = torch.rand(8, *size, generator=generator, dtype=torch.float32)
+    coarse = torch.rand(count - count // 4 - 2, size[0], 4, 4, generator=generator, dtype=torch.float32)
+    noise = torch.rand(count // 4, *size, generator=generator, dtype=torch.float32)
     smooth = F.interpolate(coarse, size[1:], mode="bilinear").clamp(0, 1)
     return torch.cat([smooth, noise, torch.zeros_like(noise[:1]), torch.ones_like(noise[:1])])
 
 
-def _run(file: Path, batches: list[Tensor]) -> list[Tensor]:
+def _run(file: Path, input_name: str, output_names: list[str], batches: list[Tensor]) -> list[Tensor]:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     try:
         session = onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
-        outputs = [session.run(OUTPUTS, {INPUT: batch.numpy()}) for batch in batches]
+        outputs = [session.run(output_names, {input_name: batch.numpy()}) for batch in batches]
     except Exception as error:  # onnxruntime's errors share no other base
         raise CheckFailedError(f"onnxruntime cannot run the export, so none was written: {error}") from error
     return [torch.cat([torch.from_numpy(part) for part in parts]) for parts in zip(*outputs, strict=True)]

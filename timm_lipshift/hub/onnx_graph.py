@@ -13,10 +13,12 @@ import torch
 from torch import Tensor, nn
 
 from .. import __version__
+from ..audit import Predictor
 from ..errors import InputError
 from ..models import CertifiedModel, class_names, shape_of, weights_digest
 from ..models.certifier import Certifier
 from ..models.inference import strict_inference
+from . import onnx_original
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -45,9 +47,21 @@ class _Certifying(nn.Module):
 
 def build_graph(model: CertifiedModel) -> "ModelProto":
     """Prove a float32 model on the CPU at its own input size, and give its graph for any batch size."""
-    from onnx_ir.passes.common import ClearMetadataAndDocStringPass
-    from onnxscript import optimizer
+    example = torch.zeros(2, model.in_chans, *model.img_size, dtype=torch.float32)
+    return _traced(model, _certifying(model), example, INPUT, OUTPUTS, {})
 
+
+def build_original_graph(predictor: Predictor, size: tuple[int, int, int]) -> "ModelProto":
+    """The same for uint8 images of (channels, height, width), which it takes channels last."""
+    graph = onnx_original.FromOriginals(_certifying(predictor.model), predictor, size)
+    example, rule = torch.zeros(2, *size[1:], size[0], dtype=torch.uint8), predictor.abstention
+    facts = {"original_size": json.dumps(size), "eps": repr(predictor.eps)}
+    if rule:
+        facts["abstention"] = rule.model_dump_json(exclude={"novelty"})
+    return _traced(predictor.model, graph, example, onnx_original.INPUT, onnx_original.OUTPUTS, facts)
+
+
+def _certifying(model: CertifiedModel) -> nn.Module:
     if dtypes := {str(weight.dtype) for weight in model.parameters()} - {"torch.float32"}:
         raise InputError(
             f"Only float32 models are exported, and this one holds {min(dtypes)}. Pass model.float()"
@@ -57,12 +71,26 @@ def build_graph(model: CertifiedModel) -> "ModelProto":
     graph = _Certifying(deepcopy(model.frozen_view().certifier(size)))
     if sum(tensor.nbytes for tensor in graph.state_dict().values()) > _MOST_BYTES:
         raise InputError("This model's weights do not fit in one ONNX file, which holds 2 GB")
+    return graph
+
+
+def _traced(
+    model: CertifiedModel,
+    graph: nn.Module,
+    example: Tensor,
+    input_name: str,
+    output_names: list[str],
+    facts: dict[str, str],
+) -> "ModelProto":
+    from onnx_ir.passes.common import ClearMetadataAndDocStringPass
+    from onnxscript import optimizer
+
     with strict_inference(model, torch.device("cpu")), _quiet_exporter():
         program = torch.onnx.export(
             graph,
-            (torch.zeros(2, *size, dtype=torch.float32),),
-            input_names=[INPUT],
-            output_names=OUTPUTS,
+            (example,),
+            input_names=[input_name],
+            output_names=output_names,
             dynamic_shapes=({0: torch.export.Dim("batch")},),
             opset_version=_OPSET,
             # Its rewrites take numbers near 0 or 1 for those, and so would drop parts of the allowance.
@@ -75,12 +103,13 @@ def build_graph(model: CertifiedModel) -> "ModelProto":
     ClearMetadataAndDocStringPass()(program.model)  # stack traces, with local paths in them
     program.model.metadata_props.update(
         class_names=json.dumps(class_names(model)),
-        input_size=json.dumps(size),
+        input_size=json.dumps((model.in_chans, *model.img_size)),
         lipschitz=repr(model.lipschitz_constant()),
         arguments=json.dumps(shape_of(model)),
         weights_sha256=weights_digest(model),
         threat_model="l2 over [0, 1] pixels",
         timm_lipshift=__version__,
+        **facts,
     )
     if model.value_range:
         program.model.metadata_props["value_range"] = json.dumps(model.value_range)

@@ -5,10 +5,11 @@ from pathlib import Path
 
 from safetensors.torch import load_file
 
+from ..audit.abstention import stored_abstention
 from ..errors import CheckFailedError
 from ..models import CertifiedModel, class_names, open_model, timm_name, weights_digest
 from ..models.shipped import SHIPPED
-from .export import WEIGHTS_FILE, export_model, read_config, write_config
+from .export import WEIGHTS_FILE, export_model, read_config, store_abstention, write_config
 from .measurement import describe
 from .packaged import open_packaged, read_record, shipped_name
 from .record import CardRecord
@@ -24,6 +25,8 @@ def stage(source: str | Path, folder: Path) -> CardRecord:
     export_model(model, folder, class_names(model))
     if shipped:
         _use_packaged_file(SHIPPED[shipped].path, folder)
+    elif rule := stored_abstention(timm_name(source), model):
+        store_abstention(folder, rule)
 
     fresh = open_model(folder)
     found = describe(fresh, shipped or read_config(folder)["architecture"], folder / WEIGHTS_FILE)

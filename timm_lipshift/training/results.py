@@ -1,6 +1,7 @@
 """The end of a run: export the model, and measure the export."""
 
 import json
+from contextlib import suppress
 from typing import Any
 
 import timm
@@ -8,9 +9,11 @@ import torch
 
 from .. import __version__
 from ..audit import evaluate
+from ..audit.abstention import stored_abstention
 from ..audit.runs import place_of
 from ..data.label_choice import anchored
-from ..hub import export_model, load_model
+from ..errors import InputError
+from ..hub import export_model, load_model, store_abstention
 from ..models import weights_digest
 from . import folder, start
 from .images import majority_baseline
@@ -25,6 +28,9 @@ def export_and_measure(trainer: Trainer) -> dict[str, Any]:
     with folder.replacing(output, output / "model") as draft:
         model = start.exportable(trainer.model, config.model, splits.train, progress.origin)
         export_model(model, draft, splits.train.classes)
+        with suppress(InputError, OSError):  # resuming a finished run exports the same weights again
+            if rule := stored_abstention(f"local-dir:{output / 'model'}", model):
+                store_abstention(draft, rule)
         del model  # a placed model is large
     majority_class, baseline = majority_baseline(splits.train, splits.test)
     exported = load_model(output / "model")

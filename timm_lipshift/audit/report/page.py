@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from jinja2 import Environment, StrictUndefined
 
-from ..figures import bound_text, interval_text, radius_text, share_text
+from ..figures import allowance_text, bound_text, interval_text, radius_text, share_text
 from ..writers import replacing, require_replaceable
 from .charts import Chart, Line
 from .subjects import Subject, load_subject
@@ -34,9 +34,10 @@ def write_report(
         "bound": bound_text,
         "radius": radius_text,
         "interval": interval_text,
+        "allows": allowance_text,
     }
     template = environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
-    charts = [_radius_chart(subjects), _bound_chart(subjects), *_training_charts(subjects)]
+    charts = [_radius_chart(subjects), *_bound_chart(subjects), *_training_charts(subjects)]
     with replacing(Path(output)) as file:
         file.write(template.render(subjects=subjects, charts=charts))
 
@@ -47,7 +48,7 @@ def _percent(value: float | None) -> str:
 
 def _radius_chart(subjects: list[Subject]) -> Chart:
     eps = subjects[0].certificate.summary.eps
-    found = [image.radius for subject in subjects for image in subject.counted]
+    found = [subject.radius(image) for subject in subjects for image in subject.counted]
     radii = np.linspace(0, max(np.quantile(found or [0], 0.98), 1.5 * eps) or 1, 200)
     lines = [
         Line(subject.title, colour, radii.tolist(), (100 * subject.share_beyond(radii)).tolist())
@@ -58,14 +59,15 @@ def _radius_chart(subjects: list[Subject]) -> Chart:
     return Chart(f"{what} against radius", "l2 radius, in [0, 1] pixels", f"{what} (%)", lines, eps)
 
 
-def _bound_chart(subjects: list[Subject]) -> Chart:
+def _bound_chart(subjects: list[Subject]) -> Iterator[Chart]:
     lines = []
     for colour, subject in enumerate(subjects):
         totals = list(
             accumulate((math.log10(layer.lipschitz) for layer in subject.certificate.layers), initial=0.0)
         )
         lines.append(Line(subject.title, colour, range(len(totals)), totals))
-    return Chart("Where the bound is spent", "Layers passed", "log10 of the bound so far", lines)
+    if any(subject.telling_layers for subject in subjects):
+        yield Chart("Where the bound is spent", "Layers passed", "log10 of the bound so far", lines)
 
 
 def _training_charts(subjects: list[Subject]) -> Iterator[Chart]:

@@ -1,26 +1,30 @@
 """Gather what a report shows about one run or certificate."""
 
-import base64
-import io
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
+from torch import Tensor
 
-from ...data import open_samples
 from ...errors import InputError
+from ...models import CertifiedModel, open_model, weights_digest
+from ..abstention import stored_abstention
 from ..certification import Certification
-from ..inputs import pixel_digest
-from ..records import CertificateFile, ImageRecord, read_certificate
+from ..figures import rule_text
+from ..records import CertificateFile, ImageRecord, LayerRecord, read_certificate
 from ..runs import Run, read_run, run_of
 from ..tally import Tally, count_weaker_in_their_files, resize_caveat
+from ..thresholds import ThresholdRow, threshold_table
+from ..verification import model_source
+from .pictures import Illustration, data_url, illustrate, originals
 
 _SHOWN = 8
-_THUMBNAIL = 96
 
 
 @dataclass
@@ -31,6 +35,11 @@ class Subject:
     is_recomputed: bool
     data: str
     labels: str | None = None
+    model: CertifiedModel | None = None
+
+    def radius(self, image: ImageRecord) -> float:
+        """In the pixels that the certificate's `eps` is in."""
+        return image.radius_in(self.certificate.threat_model.eps_in)
 
     @property
     def history(self) -> list[dict[str, Any]]:
@@ -54,12 +63,13 @@ class Subject:
         return [caveat for caveat in found if caveat]
 
     def share_beyond(self, radii: np.ndarray) -> np.ndarray:
-        found = np.sort([image.radius for image in self.counted])
+        found = np.sort([self.radius(image) for image in self.counted])
         return (len(found) - np.searchsorted(found, radii, side="right")) / len(self.certificate.results)
 
     def by_class(self) -> list[tuple[str, Any]]:
         """Summarise each true class or, without labels, each predicted one."""
-        tallies: dict[int, Tally] = defaultdict(lambda: Tally([self.certificate.summary.eps]))
+        eps, original_pixels = self.certificate.summary.eps, bool(self.certificate.threat_model.eps_in)
+        tallies: dict[int, Tally] = defaultdict(lambda: Tally([eps], original_pixels))
         for image in self.certificate.results:
             if (index := image.label if image.true_label is None else image.true_label) is not None:
                 tallies[index].add(image)
@@ -67,29 +77,65 @@ class Subject:
             (self.certificate.model.classes[index], tallies[index].summary()) for index in sorted(tallies)
         ]
 
-    def extremes(self) -> dict[str, list[tuple[ImageRecord, str | None]]]:
-        ranked = sorted(self.counted, key=lambda image: image.radius)
-        groups = {"Most robust": ranked[::-1][:_SHOWN], "Least robust": ranked[:_SHOWN]}
-        pictures = self._pictures([image for group in groups.values() for image in group])
+    def confusion(self) -> Counter[tuple[int, int | None]]:
+        """Count each pair of true and predicted class."""
+        results = self.certificate.results
+        return Counter((image.true_label, image.label) for image in results if image.true_label is not None)
+
+    def thresholds(self) -> list[ThresholdRow]:
+        results = self.certificate.results
+        if self.certificate.summary.clean is None:
+            return []
+        right = [image.label == image.true_label for image in results]
+        return threshold_table([self.radius(image) for image in results], right, self.certificate.summary.eps)
+
+    @property
+    def wrong(self) -> list[ImageRecord]:
+        """By falling radius, so the certified ones come first."""
+        found = [image for image in self.certificate.results if image.true_label not in (None, image.label)]
+        return sorted(found, key=self.radius, reverse=True)
+
+    @property
+    def telling_layers(self) -> list[LayerRecord]:
+        """Those whose bound is not about 1. A list of only the stem and the head would say nothing."""
+        layers = [layer for layer in self.certificate.layers if not 0.99 < layer.lipschitz < 1.01]
+        return layers if len(layers) > 2 else []
+
+    @cached_property
+    def galleries(self) -> dict[str, list[ImageRecord]]:
+        ranked = sorted(self.counted, key=self.radius)
+        among = "" if self.certificate.summary.clean is None else " of the correctly classified"
         return {
-            title: [(image, pictures.get(image.name)) for image in group] for title, group in groups.items()
+            "Wrong answers": self.wrong[: 3 * _SHOWN],
+            f"Most robust{among}": ranked[::-1][:_SHOWN],
+            f"Least robust{among}": ranked[:_SHOWN],
         }
 
-    def _pictures(self, images: list[ImageRecord]) -> dict[str, str]:
-        """Show only the very pixels that were certified, and none if the data is gone."""
-        wanted, pictures = {image.name: image.sha256 for image in images}, {}
-        try:
-            split, labels = self.certificate.data.split, self.labels or self.certificate.data.labels
-            value_range = self.certificate.threat_model.value_range
-            samples = open_samples(
-                self.data, split=split, skip_corrupt=True, labels=labels, value_range=value_range
-            )
-            for sample in samples.subset([i for i, name in enumerate(samples.names()) if name in wanted]):
-                if pixel_digest(sample.pixels) == wanted[sample.name]:
-                    pictures[sample.name] = _data_url(sample.pixels.permute(1, 2, 0).numpy())
-        except (InputError, OSError):
-            pass
-        return pictures
+    def picture(self, image: ImageRecord) -> str | None:
+        return data_url(self._originals[image.name]) if image.name in self._originals else None
+
+    def illustration(self) -> Illustration | None:
+        for image in self._typical if self.model else ():
+            original = self._originals.get(image.name)
+            if self.model and original is not None and (found := illustrate(self.model, image, original)):
+                return found
+        return None
+
+    def rule(self) -> str:
+        with suppress(InputError, OSError):
+            if self.model and (rule := stored_abstention(self.certificate.model.source, self.model)):
+                return rule_text(rule)
+        return ""
+
+    @property
+    def _typical(self) -> list[ImageRecord]:
+        ranked = sorted(self.counted, key=self.radius)
+        return ranked[len(ranked) // 2 :][:3]
+
+    @cached_property
+    def _originals(self) -> dict[str, Tensor]:
+        images = [*self._typical, *chain(*self.galleries.values())]
+        return originals(self.certificate, self.data, self.labels or self.certificate.data.labels, images)
 
 
 def load_subject(path: Path, data: str | None, labels: str | None = None) -> Subject:
@@ -109,19 +155,22 @@ def load_subject(path: Path, data: str | None, labels: str | None = None) -> Sub
         is_unrecorded = not labels and "labels" not in run.model_fields_set
         if is_unrecorded and (note := certification.inputs.samples.other_readings):
             print(f"{path} does not record where its labels came from. {note}", file=sys.stderr)
-        return Subject(path.resolve().name, certification.in_memory(), run, True, source)
+        certificate = certification.in_memory()
+        return Subject(path.resolve().name, certificate, run, True, source, model=certification.model)
     certificate = read_certificate(path)
     classes = range(len(certificate.model.classes))
     used = {label for image in certificate.results for label in (image.label, image.true_label)}
     if not used <= {None, *classes} or not all(layer.lipschitz > 0 for layer in certificate.layers):
         raise InputError(f"{path} is damaged: a label is not one of its classes, or a bound is not positive")
     run = run_of(certificate.model.source, certificate.model.sha256)
-    return Subject(path.stem, certificate, run, False, data or certificate.data.source, labels)
+    source = data or certificate.data.source
+    return Subject(path.stem, certificate, run, False, source, labels, _local_model(certificate))
 
 
-def _data_url(pixels: np.ndarray) -> str:
-    levels = pixels if pixels.dtype == np.uint8 else np.rint(pixels * 255).astype(np.uint8)
-    picture, file = Image.fromarray(levels[..., 0] if levels.shape[2] == 1 else levels), io.BytesIO()
-    picture.thumbnail((_THUMBNAIL, _THUMBNAIL))
-    picture.save(file, "PNG")
-    return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+def _local_model(certificate: CertificateFile) -> CertifiedModel | None:
+    """Give the certified weights if they are at hand. Looking at a file fetches nothing that it names."""
+    if not certificate.model.source.startswith(("hf-hub:", "hf_hub:")):
+        with suppress(InputError):
+            model = open_model(model_source(certificate))
+            return model if weights_digest(model) == certificate.model.sha256 else None
+    return None

@@ -1,0 +1,113 @@
+"""From a user's image, in any form and at any size, to an answer."""
+
+import math
+import warnings
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from numbers import Real
+from pathlib import Path
+from typing import Any, NamedTuple, overload
+
+import torch
+from torch import Tensor
+
+from ..data.originals import Original, is_one_image, read_original
+from ..data.scaling import Scale
+from ..errors import InputError
+from ..models import CertifiedModel, class_names, weights_digest
+from .abstention import stored_abstention
+from .certification import claimed_radius, private_model
+from .evaluation import batch_size_for
+from .figures import allowance_text
+from .image_map import ImageMap
+from .inputs import map_between
+from .novelty import NoveltyScore
+from .runs import default_eps, run_of
+
+
+class Answer(NamedTuple):
+    name: str | None
+    """The class, or None for a tie. It is given also where the model abstains."""
+    label: int | None
+    radius: float
+    """No smaller l2 change to the resized [0, 1] pixels alters the class."""
+    original_radius: float
+    """The same, in the [0, 1] pixels of the image as it was given."""
+    certified: bool
+    abstained: bool
+    unfamiliar: bool
+    """The image is unlike the training set, by a statistic and not a proof."""
+    size: tuple[int, ...]
+    """The image's own channels, height and width."""
+
+    @property
+    def allows(self) -> str:
+        """What `original_radius` comes to, in words."""
+        return allowance_text(self.original_radius, self.size)
+
+
+class Predictor:
+    """Load and prove a model once, then answer as `lipshift certify` does, from any number of threads.
+
+    It abstains by the rule that `lipshift calibrate` stored or, without one, wherever it cannot certify.
+
+    Args:
+        model: A run's folder, an export, a timm name, `hf-hub:REPO`, or a model, which is copied.
+        eps: The radius for `certified`. By default the run's own, else 36/255.
+        original_pixels: Whether `eps` is in each image's own pixels, and not in the resized ones.
+    """
+
+    def __init__(
+        self, model: str | Path | CertifiedModel, eps: float | None = None, original_pixels: bool = False
+    ) -> None:
+        if eps is not None and not (isinstance(eps, Real) and 0 <= eps < math.inf):
+            raise InputError(f"eps must be a finite number, zero or more, such as 36 / 255; got {eps!r}")
+        self.model, source = private_model(model)
+        self.classes, self.size = class_names(self.model), (self.model.in_chans, *self.model.img_size)
+        self.abstention = rule = stored_abstention(source, self.model)
+        if eps is None:
+            eps = rule.eps if rule else default_eps(run_of(source, weights_digest(self.model)))
+        self.eps, self.original_pixels = float(eps), original_pixels
+        self.novelty = NoveltyScore(rule.novelty, self.size) if rule and rule.novelty else None
+        self.model.certify(torch.zeros(self.size), exact=True)  # so that a refusal comes now
+
+    @overload
+    def __call__(self, images: list[Any] | tuple[Any, ...]) -> list[Answer]: ...
+    @overload
+    def __call__(self, images: Original) -> Answer: ...
+    def __call__(self, images: Any) -> Any:
+        """Take a path, a file's bytes, a PIL image, an HWC array or a CHW tensor. Several give a list."""
+        if is_one_image(images) or not isinstance(images, Iterable):
+            return next(self._answers([("The image", images)]))
+        return list(self._answers((f"Image {index}", image) for index, image in enumerate(images)))
+
+    def _answers(self, images: Iterable[tuple[str, Any]]) -> Iterator[Answer]:
+        scale, count = Scale(self.model.value_range), batch_size_for(self.model, self.model.img_size)
+        stream = (self._resized(read_original(image, origin, scale)) for origin, image in images)
+        while batch := list(islice(stream, count)):
+            if scale.clipped:
+                warnings.warn(scale.clipped, stacklevel=3)
+            maps, pixels = [image_map for image_map, _ in batch], torch.stack([x for _, x in batch])
+            labels, radii, _ = self.model.certify(pixels, exact=True)
+            unfamiliar = (self.novelty(pixels) > 1).tolist() if self.novelty else [False] * len(batch)
+            yield from map(self._answer, labels.tolist(), radii.tolist(), unfamiliar, maps)
+
+    def _resized(self, pixels: Tensor) -> tuple[ImageMap, Tensor]:
+        image_map = map_between(tuple(pixels.shape), self.size)
+        return image_map, image_map(pixels)
+
+    def _answer(self, label: int, proven: float, unfamiliar: bool, image_map: ImageMap) -> Answer:
+        radius = claimed_radius(proven)
+        original_radius = image_map.original_radius(radius)
+        certified = (original_radius if self.original_pixels else radius) > self.eps
+        is_clear = radius > self.abstention.threshold if self.abstention else certified
+        return Answer(
+            name=self.classes[label] if radius else None,
+            label=label if radius else None,
+            radius=radius,
+            original_radius=original_radius,
+            certified=certified,
+            abstained=unfamiliar or not is_clear,
+            unfamiliar=unfamiliar,
+            size=image_map.original,
+        )
