@@ -87,15 +87,15 @@ static void pack(const number *matrix, int64_t rows, int64_t columns, int64_t st
 }
 
 // Add the products of 8 rows of `a` with one panel, or its first 16 columns.
-INLINE void block(const group *a, int64_t down, int64_t along, const group *panel, int64_t groups, int vectors,
-                  __m512 sums[8][2]) {
+INLINE void block(const group *a, int64_t down, int64_t along, const group *panel, int64_t step, int64_t groups,
+                  int vectors, __m512 sums[8][2]) {
     for (int64_t k = 0; k < groups; k++) {
 #pragma GCC unroll 8
         for (int r = 0; r < 8; r++) {
             const __m512 term = _mm512_set1_ps(a[r * down + k * along]);
 #pragma GCC unroll 2
             for (int v = 0; v < vectors; v++)
-                sums[r][v] = add_products(sums[r][v], term, _mm512_loadu_ps(panel + 32 * k + 16 * v));
+                sums[r][v] = add_products(sums[r][v], term, _mm512_loadu_ps(panel + step * k + 16 * v));
         }
     }
 }
@@ -112,8 +112,8 @@ static void multiply(const number *a, int64_t rows, int64_t terms, int64_t strid
             __m512 sums[8][2];
             EACH_SUM sums[r][v] = start ? _mm512_maskz_loadu_ps(lanes >> 16 * v, start + c + 16 * v) : _mm512_setzero_ps();
             const group *left = (const group *)(a + top * stride);
-            if (lanes >> 16) block(left, stride / GROUP, 1, packed + c * groups, groups, 2, sums);
-            else block(left, stride / GROUP, 1, packed + c * groups, groups, 1, sums);
+            if (lanes >> 16) block(left, stride / GROUP, 1, packed + c * groups, 32, groups, 2, sums);
+            else block(left, stride / GROUP, 1, packed + c * groups, 32, groups, 1, sums);
 #pragma GCC unroll 8
             for (int r = 0; r < 8; r++)
                 store_two(out + (top + r) * out_stride + c, top + r < rows ? lanes : 0, sums[r][0], sums[r][1]);
@@ -121,16 +121,30 @@ static void multiply(const number *a, int64_t rows, int64_t terms, int64_t strid
     }
 }
 
-// out += left.T @ right, both packed. `out` is padded to whole panels.
-static void accumulate(const group *left, int64_t rows, const group *right, int64_t columns, int64_t groups, float *out) {
+// The groups of row `k` and column `c` of a matrix lie at `at + c / 32 * panel + k * step + c % 32`.
+typedef struct {
+    const group *at;
+    int64_t panel, step;
+} Panels;
+
+// Where a group is one number, the rows serve as they are.
+INLINE Panels panels_of(const number *matrix, int64_t rows, int64_t columns, int64_t stride, number *room) {
+    if (GROUP == 1) return (Panels){(const group *)matrix, 32, stride};
+    pack(matrix, rows, columns, stride, (group *)room);
+    return (Panels){(const group *)room, 32 * groups_of(rows), 32};
+}
+
+// out += left.T @ right. `out` is padded to whole panels.
+static void accumulate(Panels left, int64_t rows, Panels right, int64_t columns, int64_t groups, float *out) {
     const int64_t stride = up(columns, 32);
     for (int64_t c = 0; c < columns; c += 32)
         for (int64_t top = 0; top < rows; top += 8) {
             __m512 sums[8][2];
             EACH_SUM sums[r][v] = _mm512_setzero_ps();
-            const group *a = left + top / 32 * 32 * groups + top % 32;
-            if (columns - c > 16) block(a, 1, 32, right + c * groups, groups, 2, sums);
-            else block(a, 1, 32, right + c * groups, groups, 1, sums);
+            EACH_SUM __builtin_prefetch(out + (top + r) * stride + c + 16 * v, 1);
+            const group *a = left.at + top / 32 * left.panel + top % 32, *b = right.at + c / 32 * right.panel;
+            if (columns - c > 16) block(a, 1, left.step, b, right.step, groups, 2, sums);
+            else block(a, 1, left.step, b, right.step, groups, 1, sums);
             EACH_SUM add_to(out + (top + r) * stride + c + 16 * v, 0xffff, sums[r][v]);
         }
 }
@@ -179,14 +193,14 @@ void backward(const Unit *u, const number *x, const float *offset, const number 
         number *image = take(&scratch, size), *image_grad = take(&scratch, size);
         number *gathered = take(&scratch, most * u->stride), *gathered_grad = take(&scratch, most * u->stride);
         number *grads = take(&scratch, most * grad_stride);
-        group *left = (group *)take(&scratch, most * padded), *right = (group *)take(&scratch, most * u->stride);
+        number *left = take(&scratch, most * padded), *right = take(&scratch, most * u->stride);
 
         gather(u, x + n * size, offset, images, image, gathered);
         for (int64_t r = 0; r < rows; r++)
             memcpy(grads + r * grad_stride, grad + (n * u->rows + r) * u->outputs, sizeof(number) * u->outputs);
-        pack(grads, rows, u->outputs, grad_stride, left);
-        pack(gathered, rows, u->terms, u->stride, right);
-        accumulate(left, u->outputs, right, u->terms, groups_of(rows), matrix_grad + thread * padded * up(u->terms, 32));
+        accumulate(panels_of(grads, rows, u->outputs, grad_stride, left), u->outputs,
+                   panels_of(gathered, rows, u->terms, u->stride, right), u->terms, groups_of(rows),
+                   matrix_grad + thread * padded * up(u->terms, 32));
         if (!x_grad) continue;
         multiply(grads, rows, u->outputs, grad_stride, packed, u->terms, row_grad, gathered_grad, u->stride);
         for (int64_t i = 0; i < images; i++) {
