@@ -116,16 +116,15 @@ def proof(args: argparse.Namespace) -> None:
 @torch.no_grad()
 def predictor(args: argparse.Namespace) -> None:
     """Decoded images at the model's size and larger, against the forward pass on ready pixels."""
-    predict, model = Predictor(args.name), open_model(args.name)
+    model, predictors = open_model(args.name), [Predictor(args.name, exact=exact) for exact in (True, False)]
     for images, factor in ((1, 1), (1, 8), (1, 32), (200, 1)):
         x = torch.rand(images, model.in_chans, *model.img_size)
         shape = (images, *(factor * side for side in model.img_size), model.in_chans)
         originals = list(torch.randint(256, shape, dtype=torch.uint8).numpy())
-        rounds = args.rounds * (10 if images == 1 else 1)
-        answer, forward = alternating(partial(predict, originals), partial(model, x), rounds=rounds)
-        print(
-            f"{images} of {shape[1]}x{shape[2]}: {answer / forward:.2f} x a forward pass of {forward:.4f} s"
-        )
+        calls = [partial(model, x), *(partial(predict, originals) for predict in predictors)]
+        forward, exact, fast = alternating(*calls, rounds=args.rounds * (10 if images == 1 else 1))
+        ratios = f"{exact / forward:.2f} x, and in float32 {fast / forward:.2f} x"
+        print(f"{images} of {shape[1]}x{shape[2]}: {ratios}, a forward pass of {forward:.4f} s")
 
 
 def scaling(args: argparse.Namespace) -> None:

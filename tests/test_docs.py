@@ -35,16 +35,16 @@ def commands(block):
 
 
 @pytest.fixture
-def workspace(tmp_path, monkeypatch):
+def workspace(tmp_path, monkeypatch, request):
     """The files that the pages take their reader to have."""
     monkeypatch.chdir(tmp_path)
     random = np.random.default_rng(0)
-    for index in range(24):
-        folder = tmp_path / "photos" / ("cracked", "sound")[index % 2]
+    for index in range(600 if "own-images" in request.node.name else 24):  # a guarantee takes many
+        folder = tmp_path / "photos" / ("ship", "truck")[index % 2]
         folder.mkdir(parents=True, exist_ok=True)
         picture = Image.fromarray(random.integers(128, size=(8, 8, 3), dtype=np.uint8) + 99 * (index % 2))
         picture.save(folder / f"{index}.png")
-    picture.resize((20, 12)).save("new-photo.jpg")
+    picture.resize((64, 64)).save("new-photo.jpg")
     (tmp_path / "edm").mkdir()
     np.savez("edm/part0.npz", image=np.zeros((1000, 8, 8, 1), np.uint8), label=np.arange(1000) % 10)
 
@@ -65,7 +65,7 @@ def test_snippets_run(workspace, page):
 
 
 def test_the_demo_runs(workspace, capsys):
-    Path("photos/sound/torn.png").write_bytes(b"torn")
+    Path("photos/truck/torn.png").write_bytes(b"torn")
     assert main(["demo", "epochs=1"]) == 0 and "changed 0 of 355" in capsys.readouterr().out
     assert main(["demo", "epochs=1", "data.source=photos", "data.skip_corrupt=true", "batch_size=8"]) == 0
 

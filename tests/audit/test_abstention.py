@@ -119,6 +119,15 @@ def test_without_training_images_there_is_no_check_and_without_labels_no_table(i
         Calibration("model", "bare.npz")
 
 
+def test_no_held_out_image_may_have_served_the_model_or_the_check(images):
+    assert Calibration("model", "set", like="set").novelty == Calibration("model", "set").novelty
+    with pytest.raises(InputError, match="Split 'train' holds training images"):
+        Calibration("model", "set", split="train")
+    shutil.copy("set/train.npz", "set/test.npz")
+    with pytest.raises(InputError, match="600 of these images are training images"):
+        Calibration("model", "set")
+
+
 def test_a_stale_or_damaged_rule_is_refused_and_stops_no_certificate(images, capsys):
     calibrate(capsys, "--threshold", "0")
     config = json.loads(Path("model/config.json").read_text())
@@ -128,6 +137,10 @@ def test_a_stale_or_damaged_rule_is_refused_and_stops_no_certificate(images, cap
         )
         with pytest.raises(InputError, match=message):
             Predictor("model")
+    scaled = config | {"model_args": config["model_args"] | {"value_range": [0, 100]}}
+    Path("model/config.json").write_text(json.dumps(scaled))
+    with pytest.raises(InputError, match="other weights, classes or settings"):
+        Predictor("model")
     Path("model/config.json").write_text(json.dumps(config))
     export_model(make_model("other"), "other")
     shutil.copy("other/model.safetensors", "model")

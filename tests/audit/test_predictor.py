@@ -43,6 +43,8 @@ def test_it_answers_as_certify_does(paths):
     for answer, record in zip(answers, records, strict=True):
         assert figures(answer) == pytest.approx(figures(record), rel=1e-12)
         assert answer.name == CLASSES[record.label] and answer.abstained != answer.certified
+    for fast, answer in zip(Predictor("model", exact=False)(paths), answers, strict=True):
+        assert fast.name == answer.name and answer.radius - 1e-3 < fast.radius < answer.radius
 
 
 @pytest.mark.parametrize("index", [1, 5])
@@ -65,7 +67,6 @@ def test_a_pillow_image_is_turned_and_laid_over_white_as_its_file_is():
     predictor = Predictor("model")
     assert predictor(Image.open("turned.png")) == predictor("turned.png")
     assert predictor("turned.png").size == (3, 14, 9)
-    assert predictor(pixels) == predictor(Image.fromarray(pixels))
 
 
 def test_arrays_of_measured_values_are_scaled_as_files_are(model):
@@ -85,6 +86,8 @@ def test_arrays_of_measured_values_are_scaled_as_files_are(model):
         (b"text", "not a readable image"),
         (None, "is a NoneType"),
         (np.zeros((8, 8, 7), np.uint8), r"shape \(8, 8, 7\)"),
+        (np.zeros((8, 8, 4), np.uint8), "without alpha"),
+        (torch.rand(4, 8, 8), "several images as a list"),
         (np.zeros((0, 8, 3), np.uint8), "shape"),
         (np.full((8, 8, 3), 200.0), "floats from 200 to 200"),
         (np.ones((8, 8, 3), np.int64), "int64"),
@@ -123,6 +126,13 @@ def test_a_tie_has_no_name_and_abstains(model):
 )
 def test_words_never_reach_the_radius(radius, size, words):
     assert allowance_text(radius, size).endswith(words)
+
+
+def test_words_for_measured_data_are_in_its_values(model):
+    model.value_range = (0.0, 20.0)
+    answer = Predictor(model)(torch.randint(21, (3, 8, 8), dtype=torch.uint8))
+    step = float(answer.allows.removesuffix(" in measured values").rpartition(" ")[2])
+    assert 0.9 < step / 20 * math.sqrt(3 * 8 * 8) / answer.original_radius < 1
 
 
 def test_eps_in_the_files_own_pixels(paths, capsys):

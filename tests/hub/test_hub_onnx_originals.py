@@ -28,8 +28,9 @@ def calibrated(tmp_path_factory):
     folder, images = tmp_path_factory.mktemp("onnx"), blocky(300, 3, (2, 3))
     make_model(folder / "model")
     np.savez(data := folder / "set.npz", image=images.numpy(), label=np.arange(300) % 3, classes=CLASSES)
+    np.savez(like := folder / "like.npz", image=blocky(300, 3, (2, 3)).numpy())
     assert (
-        main(["calibrate", str(folder / "model"), str(data), "--like", str(data), "--threshold", ".03"]) == 0
+        main(["calibrate", str(folder / "model"), str(data), "--like", str(like), "--threshold", ".03"]) == 0
     )
     assert main(["export", str(folder / "model"), str(folder / "model.onnx"), "--size", "16x24"]) == 0
     return Predictor(folder / "model"), folder / "model.onnx", images[:60]

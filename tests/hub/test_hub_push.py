@@ -307,9 +307,14 @@ def test_one_stale_or_missing_card_stops_all(hub, measured, capsys):
 def test_a_rule_for_abstaining_goes_to_the_hub_and_back(hub, folder, tmp_path):
     images = torch.randint(256, (20, 8, 8, 3), dtype=torch.uint8).numpy()
     np.savez(data := tmp_path / "set.npz", image=images, label=np.arange(20) % 2)
-    assert main(["calibrate", str(folder), str(data), "--like", str(data), "--threshold", "0.5"]) == 0
+    np.savez(like := tmp_path / "like.npz", image=255 - images)
+    assert main(["calibrate", str(folder), str(data), "--like", str(like), "--threshold", "0.5"]) == 0
     push_model(folder, REPO)
     local, remote = Predictor(folder), Predictor(f"hf-hub:{REPO}")
     assert remote.abstention == local.abstention and remote.abstention.novelty
+    loaded = timm.create_model(f"hf-hub:{REPO}", pretrained=True)
+    assert Predictor(loaded).abstention == local.abstention
+    loaded.head.fc.bias.data += 1
+    assert Predictor(loaded).abstention is None
     assert remote(images) == local(images)
     assert_pipeline_agrees(REPO, local.model, local.classes)

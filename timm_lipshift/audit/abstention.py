@@ -1,5 +1,6 @@
 """When a model declines to answer. The rule is kept in its `config.json`, so it goes wherever that does."""
 
+import hashlib
 import json
 from pathlib import Path
 from typing import Annotated, Literal
@@ -8,9 +9,10 @@ from pydantic import Field, ValidationError
 from timm.models._hub import download_from_hf
 
 from ..errors import InputError
-from ..models import CertifiedModel, weights_digest
+from ..models import CertifiedModel, class_names, shape_of, weights_digest
+from ..models.value_range import as_value_range
 from .novelty import NoveltyCheck
-from .records import Record
+from .records import IN_MEMORY, Record
 
 CONFIG_KEY = "abstention"
 
@@ -19,8 +21,8 @@ class Abstention(Record):
     """Answer only above a radius of `threshold`, and only for images that pass the `novelty` check."""
 
     format_version: Literal[1] = 1
-    weights_sha256: str
-    input_size: list[int]
+    model_sha256: str
+    """Its `model_digest`."""
     eps: Annotated[float, Field(ge=0)]
     threshold: Annotated[float, Field(ge=0)]
     guaranteed_accuracy: float | None
@@ -31,11 +33,19 @@ class Abstention(Record):
     novelty: NoveltyCheck | None
 
 
+def model_digest(model: CertifiedModel) -> str:
+    """Hash all that decides a model's answer for a file."""
+    facts = weights_digest(model), shape_of(model), model.img_size, as_value_range(model.value_range)
+    return hashlib.sha256(json.dumps([*facts, class_names(model)], sort_keys=True).encode()).hexdigest()
+
+
 def stored_abstention(source: str, model: CertifiedModel) -> Abstention | None:
     """Give the rule kept with the `model` that the timm name `source` loads. One that is stale is refused."""
     kind, _, place = source.partition(":")
     if kind not in ("local-dir", "hf-hub", "hf_hub"):
-        return None
+        kind, place = "hf-hub", getattr(model, "pretrained_cfg", {}).get("hf_hub_id", "")
+        if not place:
+            return None
     path = Path(place, "config.json") if kind == "local-dir" else Path(download_from_hf(place, "config.json"))
     content = json.loads(path.read_bytes()).get(CONFIG_KEY)
     if content is None:
@@ -49,6 +59,8 @@ def stored_abstention(source: str, model: CertifiedModel) -> Abstention | None:
         problem = error.errors()[0]
         where = ".".join(map(str, problem["loc"]))
         raise InputError(f"{subject} is damaged at {where}: {problem['msg']}. {remedy}") from None
-    if (rule.weights_sha256, rule.input_size) != (weights_digest(model), [model.in_chans, *model.img_size]):
-        raise InputError(f"{subject} was chosen for other weights or another input size. {remedy}")
-    return rule
+    if rule.model_sha256 == model_digest(model):
+        return rule
+    if source == IN_MEMORY:  # it has been changed since it was loaded
+        return None
+    raise InputError(f"{subject} was chosen for other weights, classes or settings. {remedy}")

@@ -36,17 +36,17 @@ class Baseline(nn.Module):
     def __init__(self, name: str, classes: Sequence[str], inputs: Inputs) -> None:
         super().__init__()
         self.name, self.num_classes, self.fitted_to = name, len(classes), 0
-        self.network: Any = _open(name)
+        self.network = network = _open(name)
         config = resolve_model_data_config(self.network)
         channels, *self.sides = config["input_size"]
         self.register_buffer("channels", ImageMap((inputs.size[0], 1, 1), (channels, 1, 1)).channels.float())
         for key in ("mean", "std"):
-            self.register_buffer(key, torch.tensor(config[key]).view(-1, 1, 1))
+            self.register_buffer(key, torch.tensor(config[key], dtype=torch.float32).view(-1, 1, 1))
         self.requires_grad_(False).eval()
         self.head: nn.Module = nn.Identity()
         self.order = _order_of(classes, self.network)
         if self.order is None:
-            self.network.reset_classifier(0)
+            network.reset_classifier(0)
             self.head = self._fitted_head(inputs.training_images(_MOST_TRAINING_IMAGES, labelled=True))
         self.requires_grad_(False).eval()
 
@@ -112,7 +112,7 @@ class Baseline(nn.Module):
         }
 
 
-def _open(name: str) -> nn.Module:
+def _open(name: str) -> Any:
     folders = [path for path in (Path(name), Path(name, "model")) if (path / "config.json").is_file()]
     try:
         return timm.create_model(f"local-dir:{folders[0]}" if folders else name, pretrained=True)

@@ -10,15 +10,18 @@ import torch
 from torch import Tensor
 
 from ..data.listing import UNSPLIT
+from ..data.splits import HELD_OUT
 from ..errors import InputError
 from ..models import CertifiedModel
-from .abstention import Abstention
+from .abstention import Abstention, model_digest
 from .certification import Certification
 from .inputs import Inputs
 from .novelty import FEWEST_IMAGES, Description, NoveltyCheck, NoveltyScore, fit_check, unrelated_crops
 from .thresholds import row_at, row_for, threshold_table
 
 _MOST_IMAGES = 6000
+_MOST_SHARED = 0.05  # public sets have a few duplicates
+_USE_OTHERS = "They would flatter the answers: use a held-out or test split, or new images"
 
 
 class Flagged(NamedTuple):
@@ -51,38 +54,40 @@ class Calibration:
         )
         self.model, inputs = certification.model, certification.inputs
         _require_held_out(certification, data)
-        self.novelty: NoveltyCheck | None = None
-        self.why_no_check, self.hits, self.false_alarms = "", Flagged(0, 0), Flagged(0, 0)
         familiar = self._open(like, "--like") if like else inputs.training_images(_MOST_IMAGES)
-        if familiar is None:
-            self.why_no_check = "the training images were not found. Name them with --like"
-        else:
-            self._fit(familiar)
-        score = NoveltyScore(self.novelty, inputs.size) if self.novelty else None
-        if score:
-            others = (item.pixels for item in self._open(unlike, "--unlike")) if unlike else None
-            self.hits = _count_flagged(score, others or unrelated_crops(inputs.size))
+        others = (item.pixels for item in self._open(unlike, "--unlike")) if unlike else None
 
-        self._radii, self._right, flagged = list[float](), list[bool](), 0
+        describe, images, descriptions = Description(inputs.size), [], []
         for image, pixels in certification.with_pixels():
-            is_flagged = bool(score and score(pixels[None]) > 1)
-            self._radii.append(0.0 if is_flagged else image.radius)
-            self._right.append(image.label == image.true_label)
-            flagged += is_flagged
-        self.false_alarms = Flagged(flagged, len(self._radii))
+            images.append(image)
+            descriptions.append(describe(pixels[None]))
+        self.novelty: NoveltyCheck | None = None
+        self.why_no_check = "the training images were not found. Name them with --like"
+        if familiar is not None:
+            self._fit(familiar, {image.sha256 for image in images}, are_training_images=not like)
+        flags, self.hits = [False] * len(images), Flagged(0, 0)
+        if self.novelty:
+            score = NoveltyScore(self.novelty, inputs.size)
+            flags = (score.of(torch.cat(descriptions)) > 1).tolist()
+            self.hits = _count_flagged(score, others or unrelated_crops(inputs.size))
+        self.false_alarms = Flagged(sum(flags), len(images))
+        self._radii = [0.0 if flag else image.radius for image, flag in zip(images, flags, strict=True)]
+        self._right = [image.label == image.true_label for image in images]
         self.table = threshold_table(self._radii, self._right, certification.radii[0])
 
     def rule(self, target: float | None = None, threshold: float | None = None) -> Abstention:
         """Give the rule for a `target` accuracy, or raise `CheckFailedError`; or that for a `threshold`."""
         if target is not None and threshold is None and 0 < target < 1:
+            inputs = self.certification.inputs
+            if inputs.samples.split == HELD_OUT and (caveat := inputs.caveat()):
+                raise InputError(f"No accuracy can be guaranteed. {caveat}")
             row = row_for(target, self.table)
         elif target is None and threshold is not None and 0 <= threshold < math.inf:
             row = row_at(float(threshold), self._radii, self._right)
         else:
             raise InputError("Give a target between 0 and 1, or else a finite threshold, zero or more")
         return Abstention(
-            weights_sha256=self.certification.header.model.sha256,
-            input_size=list(self.certification.inputs.size),
+            model_sha256=model_digest(self.model),
             eps=self.certification.radii[0],
             guaranteed_accuracy=row.guaranteed if target else None,
             novelty=self.novelty,
@@ -95,24 +100,28 @@ class Calibration:
         except InputError as error:
             raise InputError(f"{option}: {error}") from None
 
-    def _fit(self, familiar: Inputs) -> None:
-        describe = Description(familiar.size)
-        descriptions = torch.cat([describe(pixels) for _, pixels in familiar.batches(100)])
+    def _fit(self, familiar: Inputs, held_out: set[str], are_training_images: bool) -> None:
+        """The guarantee needs a check that has not seen the `held_out` images."""
+        describe, descriptions, shared = Description(familiar.size), [], 0
+        for item in familiar:
+            if item.sha256 in held_out:
+                shared += 1
+            else:
+                descriptions.append(describe(item.pixels[None]))
+        if are_training_images and shared > _MOST_SHARED * min(len(held_out), len(familiar)):
+            raise InputError(f"At least {shared:,} of these images are training images. {_USE_OTHERS}")
         if len(descriptions) < FEWEST_IMAGES:
-            self.why_no_check = f"it takes {FEWEST_IMAGES} training images, and there are {len(descriptions)}"
+            self.why_no_check = f"it takes {FEWEST_IMAGES} other images, and there are {len(descriptions)}"
         else:
-            self.novelty = fit_check(descriptions)
+            self.novelty, self.why_no_check = fit_check(torch.cat(descriptions)), ""
 
 
 def _require_held_out(certification: Certification, data: str | Path) -> None:
     samples, run = certification.inputs.samples, certification.run
     if not samples.labelled:
         raise InputError(f"{data} has no labels, so nothing says which answers are right")
-    if run and run.was_on(data) and samples.split in ("train", UNSPLIT):
-        raise InputError(
-            f"Split '{samples.split}' holds the run's training images, which would make its answers look "
-            f"better than they are. Use --split {run.split}, or new images"
-        )
+    if samples.split == "train" or (samples.split == UNSPLIT and run and run.was_on(data)):
+        raise InputError(f"Split '{samples.split}' holds training images. {_USE_OTHERS}")
 
 
 def _count_flagged(score: NoveltyScore, images: Iterable[Tensor]) -> Flagged:

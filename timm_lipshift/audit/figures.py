@@ -26,7 +26,7 @@ def interval_text(interval: Sequence[float]) -> str:
     return f"{_percent(interval[0], 1, ROUND_FLOOR)} to {_percent(interval[1], 1, ROUND_CEILING)}"
 
 
-def allowance_text(radius: float, size: Sequence[int]) -> str:
+def allowance_text(radius: float, size: Sequence[int], value_range: Sequence[float] | None = None) -> str:
     """Say which changes to an image of (channels, height, width) are shorter than `radius`."""
     if not radius:
         return "no change"
@@ -34,11 +34,12 @@ def allowance_text(radius: float, size: Sequence[int]) -> str:
     flipped = math.ceil(Fraction(radius) ** 2 / channels) - 1
     if flipped >= pixels:
         return "any change"
-    one, every = (_levels(radius, channels * count) for count in (1, pixels))
-    few = (
-        f"any {flipped:,} pixel(s) from black to white" if flipped else f"any one pixel by {one} grey levels"
-    )
-    return f"a change of {few}, or of every pixel by {every} grey levels"
+    span, unit, ends = 255.0, "grey levels", "from black to white"
+    if value_range:
+        span, unit, ends = value_range[1] - value_range[0], "in measured values", "across the whole range"
+    one, every = (_step_text(span * radius, channels * count) for count in (1, pixels))
+    few = f"any {flipped:,} pixel(s) {ends}" if flipped else f"any one pixel by {one} {unit}"
+    return f"a change of {few}, or of every pixel by {every} {unit}"
 
 
 def rule_text(rule: "Abstention") -> str:
@@ -46,16 +47,16 @@ def rule_text(rule: "Abstention") -> str:
     found = f"It answered {rule.answered:,} of {rule.images:,} held-out images, {rule.right:,} rightly"
     promise = "Its accuracy is not guaranteed"
     if rule.guaranteed_accuracy is not None:
-        promise = (
-            f"With 95% confidence, at least {share_text(rule.guaranteed_accuracy)} of its answers are right"
-        )
+        least = share_text(rule.guaranteed_accuracy)
+        promise = f"With 95% confidence, at least {least} of its answers are right"
+        promise += ", on images drawn as those were"
     limit = radius_text(rule.threshold)
     return f"The model answers images{familiar} above a radius of {limit}. {found}. {promise}"
 
 
-def _levels(radius: float, values: int) -> str:
-    """Out of 255. A change of exactly the radius is not covered, hence the factor."""
-    return f"{float(_significant(255 * radius / math.sqrt(values) * (1 - 1e-12), 2, ROUND_FLOOR)):g}"
+def _step_text(radius: float, values: int) -> str:
+    """How far so many values may all move. The factor keeps that below the radius itself."""
+    return f"{float(_significant(radius / math.sqrt(values) * (1 - 1e-12), 2, ROUND_FLOOR)):g}"
 
 
 def _percent(share: float, places: int, rounding: str) -> str:

@@ -51,6 +51,14 @@ class ImageMap:
         return max(0.0, radius * down - 2 * self.error) / self.gain * down
 
 
+def float32_allowance(size: Sequence[int]) -> float:
+    """What comes off a radius when mapped pixels are rounded to float32, which moves each by 2^-25.
+
+    That counts for the image and for its perturbed copy. As much again covers the float64 scaling.
+    """
+    return 2.0**-23 * math.sqrt(math.prod(size))
+
+
 def _channel_matrix(inputs: int, outputs: int) -> Tensor:
     if inputs == outputs:
         return torch.eye(inputs, dtype=torch.float64)

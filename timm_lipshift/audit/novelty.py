@@ -67,7 +67,10 @@ class NoveltyScore(nn.Module):
         self.register_buffer("whitening", torch.tensor(check.whitening, dtype=torch.float64).T / check.limit)
 
     def forward(self, pixels: Tensor) -> Tensor:
-        whitened = (self.description(pixels) - self.mean) @ self.whitening
+        return self.of(self.description(pixels))
+
+    def of(self, descriptions: Tensor) -> Tensor:
+        whitened = (descriptions - self.mean) @ self.whitening
         return (whitened * whitened).sum(1).sqrt()
 
 

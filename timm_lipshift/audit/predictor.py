@@ -15,11 +15,12 @@ from ..data.originals import Original, is_one_image, read_original
 from ..data.scaling import Scale
 from ..errors import InputError
 from ..models import CertifiedModel, class_names, weights_digest
+from ..models.value_range import ValueRange
 from .abstention import stored_abstention
 from .certification import claimed_radius, private_model
 from .evaluation import batch_size_for
 from .figures import allowance_text
-from .image_map import ImageMap
+from .image_map import ImageMap, float32_allowance
 from .inputs import map_between
 from .novelty import NoveltyScore
 from .runs import default_eps, run_of
@@ -32,18 +33,20 @@ class Answer(NamedTuple):
     radius: float
     """No smaller l2 change to the resized [0, 1] pixels alters the class."""
     original_radius: float
-    """The same, in the [0, 1] pixels of the image as it was given."""
+    """The same, in the image's own grey or RGB pixels, after any transparency is laid over white."""
     certified: bool
     abstained: bool
     unfamiliar: bool
     """The image is unlike the training set, by a statistic and not a proof."""
     size: tuple[int, ...]
     """The image's own channels, height and width."""
+    value_range: ValueRange | None
+    """The measured values that pixels of 0 and 1 stand for."""
 
     @property
     def allows(self) -> str:
         """What `original_radius` comes to, in words."""
-        return allowance_text(self.original_radius, self.size)
+        return allowance_text(self.original_radius, self.size, self.value_range)
 
 
 class Predictor:
@@ -55,10 +58,15 @@ class Predictor:
         model: A run's folder, an export, a timm name, `hf-hub:REPO`, or a model, which is copied.
         eps: The radius for `certified`. By default the run's own, else 36/255.
         original_pixels: Whether `eps` is in each image's own pixels, and not in the resized ones.
+        exact: If false, compute in float32: faster, with slightly smaller radii and a tested allowance.
     """
 
     def __init__(
-        self, model: str | Path | CertifiedModel, eps: float | None = None, original_pixels: bool = False
+        self,
+        model: str | Path | CertifiedModel,
+        eps: float | None = None,
+        original_pixels: bool = False,
+        exact: bool = True,
     ) -> None:
         if eps is not None and not (isinstance(eps, Real) and 0 <= eps < math.inf):
             raise InputError(f"eps must be a finite number, zero or more, such as 36 / 255; got {eps!r}")
@@ -67,9 +75,9 @@ class Predictor:
         self.abstention = rule = stored_abstention(source, self.model)
         if eps is None:
             eps = rule.eps if rule else default_eps(run_of(source, weights_digest(self.model)))
-        self.eps, self.original_pixels = float(eps), original_pixels
+        self.eps, self.original_pixels, self.exact = float(eps), original_pixels, exact
         self.novelty = NoveltyScore(rule.novelty, self.size) if rule and rule.novelty else None
-        self.model.certify(torch.zeros(self.size), exact=True)  # so that a refusal comes now
+        self.model.certify(torch.zeros(self.size), exact=exact)  # so that a refusal comes now
 
     @overload
     def __call__(self, images: list[Any] | tuple[Any, ...]) -> list[Answer]: ...
@@ -88,7 +96,7 @@ class Predictor:
             if scale.clipped:
                 warnings.warn(scale.clipped, stacklevel=3)
             maps, pixels = [image_map for image_map, _ in batch], torch.stack([x for _, x in batch])
-            labels, radii, _ = self.model.certify(pixels, exact=True)
+            labels, radii, _ = self.model.certify(pixels, exact=self.exact)
             unfamiliar = (self.novelty(pixels) > 1).tolist() if self.novelty else [False] * len(batch)
             yield from map(self._answer, labels.tolist(), radii.tolist(), unfamiliar, maps)
 
@@ -97,7 +105,7 @@ class Predictor:
         return image_map, image_map(pixels)
 
     def _answer(self, label: int, proven: float, unfamiliar: bool, image_map: ImageMap) -> Answer:
-        radius = claimed_radius(proven)
+        radius = claimed_radius(proven if self.exact else proven - float32_allowance(self.size))
         original_radius = image_map.original_radius(radius)
         certified = (original_radius if self.original_pixels else radius) > self.eps
         is_clear = radius > self.abstention.threshold if self.abstention else certified
@@ -110,4 +118,5 @@ class Predictor:
             abstained=unfamiliar or not is_clear,
             unfamiliar=unfamiliar,
             size=image_map.original,
+            value_range=self.model.value_range,
         )

@@ -45,11 +45,12 @@ def run(args: Namespace) -> int:
     attack = Attack(model, eps, args.output, args.skip_certified)
     baseline = Baseline(args.baseline, class_names(model), inputs) if args.baseline else None
     figures = attack.run(inputs)
-    if baseline:
+    broken = [image for image in attack.images if image.broken]
+    if baseline and not broken:
         figures["baseline"] = baseline.to(next(model.parameters()).device).attack(inputs, eps, args.output)
     print_warnings(inputs)
     print(json.dumps(figures) if args.json else _describe(figures))
-    if broken := [image for image in attack.images if image.broken]:
+    if broken:
         raise CheckFailedError(
             f"{len(broken)} certificate(s) broken: an adversarial example lies inside the radius. "
             f"That of image {broken[0].name!r} is in {broken[0].broken}"
@@ -79,7 +80,8 @@ def _describe(figures: dict[str, Any]) -> str:
         fitted = f", with a head fitted to {baseline['fitted_to']:,} images" if baseline["fitted_to"] else ""
         lines.append(
             f"baseline {printable(baseline['name'])}{fitted}: nothing certified, "
-            f"attacked {share_text(baseline['robust'])} <= clean {share_text(baseline['clean'])}"
+            f"attacked {share_text(baseline['robust'])}"
+            + (f" <= clean {share_text(baseline['clean'])}" if figures["labelled"] else "")
         )
         if all(distances := (figures["median_distance"], baseline["median_distance"])):
             own, other = map(radius_text, distances)

@@ -55,7 +55,11 @@ def run(args: Namespace) -> int:
     if args.json:
         print(json.dumps(_figures(calibration, rule)))
     elif rule:
-        print(f"Stored in {args.output or args.model}.", textwrap.fill(rule_text(rule), 100), sep="\n")
+        print(
+            f"Stored in {args.output or args.model}.",
+            textwrap.fill(rule_text(rule), 90, break_on_hyphens=False),
+            sep="\n",
+        )
     else:
         print("Nothing was stored. Choose a rule with --target or --threshold")
     return 0
@@ -100,7 +104,8 @@ def _table(calibration: Calibration) -> str:
         [
             f"Split '{split}': {images:,} image(s), with 95% intervals",
             *("{:<14}{:<26}{:<26}{}".format(*row) for row in rows),
-            f"Guarantees hold together with {CONFIDENCE:.0%} confidence, for new images drawn as these were",
+            f"Guarantees hold together with {CONFIDENCE:.0%} confidence, for new images drawn as these were,",
+            "if the model was not trained on these",
         ]
     )
 

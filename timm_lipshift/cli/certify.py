@@ -85,7 +85,8 @@ def run(args: Namespace) -> int:
         line = _describe(image, header.model.classes, header.threat_model.input_size)
         print(printable(line) + (f"; the model abstains: {reason}" if reason else ""))
     if len(listed) == 1:
-        print(f"  that allows {allowance_text(listed[0][0].original_radius, listed[0][0].size)}")
+        image, value_range = listed[0][0], header.threat_model.value_range
+        print(f"  that allows {allowance_text(image.original_radius, image.size, value_range)}")
     lines = summary_lines(footer.summary, header.lipschitz, header.threat_model)
     print(f"Split '{footer.data.split}':", "\n  ".join(lines))
     for reason in (_UNCLEAR, _UNFAMILIAR):

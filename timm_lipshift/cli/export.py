@@ -31,10 +31,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    if not args.size and (args.eps is not None or args.original_pixels):
+    sets_eps = args.eps is not None or args.original_pixels
+    if sets_eps and not args.size:
         raise InputError("--eps and --original-pixels say when to abstain, which takes --size")
     source = Predictor(args.model, args.eps, args.original_pixels) if args.size else args.model
-    if args.size and args.eps is not None and source.abstention:
+    if sets_eps and source.abstention:
         raise InputError("This model abstains by its stored rule, not by --eps. Change it with `calibrate`")
     if sys.stderr.isatty():
         print("Proving, tracing and checking the model. This can take a minute or two.", file=sys.stderr)

@@ -38,7 +38,7 @@ def add_labels(parser: ArgumentParser, dest: str = "labels") -> None:
 
 def add_original_pixels(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "--original-pixels", action="store_true", help="take --eps in each file's own pixels, before resizing"
+        "--original-pixels", action="store_true", help="take --eps in each file's decoded pixels, unresized"
     )
 
 
@@ -75,7 +75,9 @@ def summary_lines(summary: Summary, lipschitz: float, threat: ThreatModel | None
         )
         if threat and not threat.eps_in:
             size = threat.input_size
-            lines.append(f"  at {size[1]}x{size[2]}, that allows {allowance_text(row.eps, size)}")
+            lines.append(
+                f"  at {size[1]}x{size[2]}, that allows {allowance_text(row.eps, size, threat.value_range)}"
+            )
     return lines
 
 

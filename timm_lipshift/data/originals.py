@@ -13,11 +13,11 @@ from torch import Tensor
 from ..errors import InputError
 from .decoding import decode, decode_opened
 from .pixels import check_pixel_count
-from .scaling import Scale, StoredValues
+from .scaling import Scale
 
 Original = str | os.PathLike | bytes | Image.Image | np.ndarray | Tensor
 
-_CHANNELS = (1, 2, 3, 4)  # grey or RGB, with or without alpha
+_CHANNELS = (1, 3)  # no alpha: a radius would not cover changes to it
 _OVERSHOOT = 1e-4  # of a resize. Clipping it moves no two images apart
 _FULL = {"bool": 1, "uint8": 255, "uint16": 65535}  # other integers say nothing of their range
 
@@ -32,7 +32,7 @@ def read_original(image: object, origin: str, scale: Scale) -> Tensor:
         path = Path(image).expanduser()
         if not path.is_file():
             raise InputError(f"{path} is not a file. For a folder's images, pass a list of their paths")
-        pixels = decode(partial(path.open, "rb"), str(path), scale)
+        pixels = decode(lambda: path.open("rb"), str(path), scale)
     elif isinstance(image, bytes):
         pixels = decode(partial(io.BytesIO, image), origin, scale)
     elif isinstance(image, Image.Image):
@@ -56,13 +56,11 @@ def _from_array(values: np.ndarray, origin: str, scale: Scale, channel_axes: tup
     if not (values.ndim == 2 or axes) or not values.size or values.dtype.kind not in "buif":
         raise InputError(
             f"{origin} holds {values.dtype} in the shape {values.shape}. Give numbers as HW, HWC or CHW, "
-            "grey or RGB"
+            "grey or RGB without alpha, and several images as a list"
         )
     values = np.moveaxis(values, axes[0], 2) if axes else values[:, :, None]
     check_pixel_count(values.shape[:2], origin)
     full = 1 if values.dtype.kind == "f" else _FULL.get(values.dtype.name)
-    if full is None:
-        return scale.values(values, None, origin).transpose(2, 0, 1)
     if values.dtype.kind == "f" and not scale.value_range:
         values = np.where(abs(values - 0.5) <= 0.5 + _OVERSHOOT, values.clip(0, 1), values)
-    return scale.image(StoredValues.with_alpha_last(values, full), origin).transpose(2, 0, 1)
+    return scale.values(values, full, origin).transpose(2, 0, 1)

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..audit import ImageMap, Predictor
+from ..audit.image_map import float32_allowance
 from ..bounds import certified_radius
 from ..data.originals import read_original
 from ..data.scaling import Scale
@@ -70,7 +71,7 @@ def check_original_onnx(file: Path, predictor: Predictor, size: tuple[int, int, 
         file, onnx_original.INPUT, onnx_original.OUTPUTS, batches
     )
     answers, image_map, scale = (
-        predictor(images),
+        predictor(list(images)),
         ImageMap(size, predictor.size),
         Scale(predictor.model.value_range),
     )
@@ -79,7 +80,7 @@ def check_original_onnx(file: Path, predictor: Predictor, size: tuple[int, int, 
     _require((label == exact.label) | ((radius == 0) & (fast.radius == 0)), "labels differ")
 
     radius_error = (radius - fast.radius).abs()
-    slack = (exact.radius - fast.radius) / 2 + 2 * onnx_original.float32_error(predictor.size)
+    slack = (exact.radius - fast.radius) / 2 + float32_allowance(predictor.size)
     _require((radius_error <= slack) & (radius <= exact.radius), f"radii differ by {radius_error.max():.3g}")
     mapped = radius.new_tensor([image_map.original_radius(value) for value in radius.tolist()])
     _require((original_radius <= mapped) & original_radius.isclose(mapped), "original radii differ")

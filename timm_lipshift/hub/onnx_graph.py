@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 INPUT = "pixels"
 OUTPUTS = ["logits", "label", "radius"]
 _OPSET = 18
+_SCALAR_SLACK = 1 - 2.0**-21  # the exporter rounds each Python number, bounds among them, to float32
 _MOST_BYTES = 2**31 - 2**26  # protobuf's limit, less room for the graph
 
 
@@ -42,7 +43,7 @@ class _Certifying(nn.Module):
         # A graph cannot refuse. Runtimes differ on NaN in a minimum or a sign, but not in a comparison.
         are_pixels = ((pixels >= 0) & (pixels <= 1)).flatten(1).all(1)
         usable = are_pixels & (norms < math.inf).all(1) & (radius > 0)
-        return logits, label, radius.masked_fill(~usable, 0)
+        return logits, label, (radius * _SCALAR_SLACK).masked_fill(~usable, 0)
 
 
 def build_graph(model: CertifiedModel) -> "ModelProto":
@@ -58,6 +59,8 @@ def build_original_graph(predictor: Predictor, size: tuple[int, int, int]) -> "M
     facts = {"original_size": json.dumps(size), "eps": repr(predictor.eps)}
     if rule:
         facts["abstention"] = rule.model_dump_json(exclude={"novelty"})
+    elif predictor.original_pixels:
+        facts["eps_in"] = "original pixels"
     return _traced(predictor.model, graph, example, onnx_original.INPUT, onnx_original.OUTPUTS, facts)
 
 

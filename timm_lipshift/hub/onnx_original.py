@@ -1,12 +1,12 @@
 """The graph that takes a user's own uint8 images: the resize, both radii and the abstention."""
 
-import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
 from ..audit import ImageMap, Predictor
+from ..audit.image_map import float32_allowance
 from ..bounds.arithmetic import gamma
 from ..data.pixels import check_pixel_count
 from ..errors import InputError
@@ -31,11 +31,6 @@ def original_size(size: Sequence[int], predictor: Predictor) -> tuple[int, int, 
     return (size[2] if len(size) == 3 else predictor.size[0], size[0], size[1])
 
 
-def float32_error(size: Sequence[int]) -> float:
-    """Twice the most that rounding [0, 1] pixels to float32 moves an image. It moves each by 2^-25."""
-    return 2.0**-24 * math.sqrt(math.prod(size))
-
-
 class FromOriginals(nn.Module):
     """Wraps `certifying`, which maps float32 pixels to logits, labels and radii."""
 
@@ -51,8 +46,7 @@ class FromOriginals(nn.Module):
             "channels": image_map.channels,
             "low": low,
             "high": high,
-            # Once for the image, once for its perturbed copy, and as much again for the scaling.
-            "float32_error": 2 * float32_error(predictor.size),
+            "float32_error": float32_allowance(predictor.size),
             "resize_error": 2 * image_map.error,
             "shrink": (1 - gamma(16)) / image_map.gain,
             "threshold": rule.threshold if rule else predictor.eps,

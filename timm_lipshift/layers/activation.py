@@ -2,11 +2,12 @@
 
 import torch
 from timm.layers import register_notrace_module
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..errors import CertificationError
 from . import fused
 from .base import LayerBound, LipschitzLayer, Size, provable
+from .prepared import Fold
 
 
 @provable
@@ -52,6 +53,9 @@ class PartialAbs(LipschitzLayer):
 
     def prove(self, size: Size) -> LayerBound:
         return LayerBound(1.0, "sign change", size)
+
+    def prepared(self, size: Size) -> nn.Module:
+        return Fold(self.fraction)
 
     def extra_repr(self) -> str:
         return f"fraction={self.fraction}"

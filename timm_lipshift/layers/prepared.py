@@ -16,6 +16,18 @@ class Translation(nn.Module):
         return x + self.offset
 
 
+class Fold(nn.Module):
+    """The absolute value of a leading `fraction` of the channels."""
+
+    def __init__(self, fraction: float) -> None:
+        super().__init__()
+        self.fraction = fraction
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows, count = x.movedim(1, -1), int(x.shape[1] * self.fraction)
+        return torch.cat([rows[..., :count].abs(), rows[..., count:]], -1).movedim(-1, 1)
+
+
 class Product(nn.Module):
     """One matrix and bias for the channels of NC or NCHW."""
 

@@ -12,7 +12,6 @@ from ..audit import evaluate
 from ..audit.abstention import stored_abstention
 from ..audit.runs import place_of
 from ..data.label_choice import anchored
-from ..errors import InputError
 from ..hub import export_model, load_model, store_abstention
 from ..models import weights_digest
 from . import folder, start
@@ -28,10 +27,11 @@ def export_and_measure(trainer: Trainer) -> dict[str, Any]:
     with folder.replacing(output, output / "model") as draft:
         model = start.exportable(trainer.model, config.model, splits.train, progress.origin)
         export_model(model, draft, splits.train.classes)
-        with suppress(InputError, OSError):  # resuming a finished run exports the same weights again
-            if rule := stored_abstention(f"local-dir:{output / 'model'}", model):
-                store_abstention(draft, rule)
         del model  # a placed model is large
+        if (output / "model").exists():  # resuming a finished run exports the same weights again
+            with suppress(OSError, ValueError):
+                if rule := stored_abstention(f"local-dir:{output / 'model'}", load_model(draft)):
+                    store_abstention(draft, rule)
     majority_class, baseline = majority_baseline(splits.train, splits.test)
     exported = load_model(output / "model")
     results = {

@@ -87,7 +87,7 @@ class Subject:
         if self.certificate.summary.clean is None:
             return []
         right = [image.label == image.true_label for image in results]
-        return threshold_table([self.radius(image) for image in results], right, self.certificate.summary.eps)
+        return threshold_table([image.radius for image in results], right, self.certificate.summary.eps)
 
     @property
     def wrong(self) -> list[ImageRecord]:
@@ -122,10 +122,11 @@ class Subject:
         return None
 
     def rule(self) -> str:
-        with suppress(InputError, OSError):
-            if self.model and (rule := stored_abstention(self.certificate.model.source, self.model)):
-                return rule_text(rule)
-        return ""
+        try:
+            rule = stored_abstention(self.certificate.model.source, self.model) if self.model else None
+        except InputError as error:
+            return str(error)
+        return rule_text(rule) if rule else ""
 
     @property
     def _typical(self) -> list[ImageRecord]:
