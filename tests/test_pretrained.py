@@ -14,7 +14,7 @@ from timm_lipshift.bounds import Enclosure, convolution_bound
 from timm_lipshift.cli import main
 from timm_lipshift.models import class_names, open_model
 from timm_lipshift.models.core import expand_core, with_unit_gain
-from timm_lipshift.models.shipped import SHIPPED
+from timm_lipshift.models.shipped import SHIPPED, nearest
 
 
 @pytest.fixture
@@ -90,35 +90,40 @@ def test_a_resting_block_with_broken_weights_is_still_refused(core_and_full):
         full.lipschitz_constant()
 
 
-@pytest.mark.parametrize("name", SHIPPED)
+@pytest.mark.parametrize("name", [name for name, shipped in SHIPPED.items() if not shipped.same_as])
 def test_shipped_weights_load_offline_and_certify(name):
     model, side = open_model(name), SHIPPED[name].side
     assert model.img_size == (side, side) and not class_names(model)[0].isdigit()
     with warnings.catch_warnings(action="error"):
         assert (model.certify(torch.rand(2, 3, side, side)).radius > 0).all()
-    if name == "lipshift_t.cifar10":
+    if name.startswith("lipshift_t.cifar10_"):
         assert sum(weight.numel() for weight in model.parameters()) == 60_518_698
 
 
 @pytest.mark.parametrize(
-    ("named", "status"),
-    [("lipshiftv2_nano.cifar10", 0), ("lipshiftv2_nano", 0), ("lipshiftv2_nano.cifar100", 1)],
+    ("kept", "named", "status"),
+    [
+        ("lipshiftv2_nano.cifar10_v1", "lipshiftv2_nano.cifar10", 0),
+        ("lipshiftv2_nano.cifar10_v1", "lipshiftv2_nano", 0),
+        ("lipshiftv2_nano.cifar10_v1", "lipshiftv2_nano.cifar100", 1),
+        ("lipshift_t.cifar10_v1", "lipshift_t", 0),
+    ],
 )
-def test_a_certificate_outlives_the_replacement_of_its_weights(tmp_path, capsys, named, status):
+def test_a_certificate_outlives_the_replacement_of_its_weights(tmp_path, capsys, kept, named, status):
     images, path = tmp_path / "images.npz", tmp_path / "certificate.json"
     np.savez(images, image=np.random.default_rng(0).integers(256, size=(3, 32, 32, 3), dtype=np.uint8))
-    assert main(["certify", "lipshiftv2_nano.cifar10_v1", str(images), "--output", str(path)]) == 0
+    assert main(["certify", kept, str(images), "--output", str(path)]) == 0
     certificate = json.loads(path.read_text())
     certificate["model"]["source"] = named
     path.write_text(json.dumps(certificate))
     capsys.readouterr()
     assert main(["verify", str(path)]) == status
-    assert ("model lipshiftv2_nano.cifar10_v1" in capsys.readouterr().out) == (status == 0)
+    assert (f"model {kept}" in capsys.readouterr().out) == (status == 0)
     assert main(["verify", str(path), "--model", named]) == 1
 
 
 def test_the_shipped_files_fit_their_budget():
-    sizes = [shipped.path.stat().st_size for shipped in SHIPPED.values()]
+    sizes = [path.stat().st_size for path in {shipped.path for shipped in SHIPPED.values()}]
     assert (
         sum(sizes) < 40e6
         and max(sizes) < 12e6
@@ -141,7 +146,32 @@ def test_random_weights_carry_no_class_names():
     assert class_names(timm.create_model("lipshiftv2_nano", device="meta"))[0] == "0"
 
 
-@pytest.mark.parametrize("name", ["lipshift_b", "lipshiftv2_pico", "lipshiftv2_nano.untrained"])
-def test_a_variant_without_weights_names_those_that_have_some(name):
-    with pytest.raises(InputError, match=r"lipshiftv2_nano\.cifar100.*lipshift train --config"):
+@pytest.mark.parametrize(
+    ("name", "named"),
+    [
+        ("lipshift_b.untrained", "lipshift_b.cifar10"),
+        ("lipshiftv2_pico", "lipshiftv2_nano.cifar10"),
+        ("lipshiftv2_nano.untrained", "lipshiftv2_nano.cifar10"),
+    ],
+)
+def test_a_variant_without_weights_names_those_that_have_some(name, named):
+    with pytest.raises(InputError, match=rf"is {named}\. All.*nano\.cifar100.*lipshift train --config"):
         timm.create_model(name, pretrained=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("lipshift_s.cifar100", "lipshift_t.cifar100"),
+        ("lipshiftv2_base.cifar100", "lipshiftv2_nano.cifar100"),
+    ],
+)
+def test_the_nearest_weights_keep_the_data_set_and_the_family(name, expected):
+    assert nearest(name) == expected
+
+
+@torch.no_grad()
+def test_every_block_of_t_light_works_and_t_computes_the_same():
+    light, full, x = open_model("lipshift_t_light"), open_model("lipshift_t"), torch.rand(4, 3, 32, 32)
+    assert all(bound.method != "at rest" for bound in light.layer_bounds())
+    torch.testing.assert_close(light(x), full(x), atol=1e-3, rtol=0)

@@ -5,7 +5,7 @@ from .errors import CertificationError, InputError
 from .layers import LayerBound
 from .models import CertifiedModel, LipShiFT, LipShiFTv2
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Certificate",

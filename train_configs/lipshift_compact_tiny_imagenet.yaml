@@ -1,8 +1,9 @@
-# The shipped lipshift_t.tiny_imagenet.
+# lipshift_t on Tiny ImageNet.
 model:
   name: lipshift_t
   form: compact
   compact_widths: [8, 32, 128, 512]
+  compact_depths: [1, 1, 4, 2]
 data:
   source: tiny-imagenet
   crop_padding: 0
@@ -22,6 +23,6 @@ optimizer:
   schedule: linear
   hold: 0.2
   final_lr_share: 0
-epochs: 22
-batch_size: 1024
+epochs: 40
+batch_size: 512
 prove_every: 10

@@ -1,4 +1,4 @@
-# The shipped lipshiftv2_tiny.cifar10.
+# Sized for two hours on one CPU core with bfloat16.
 model:
   name: lipshiftv2_tiny
 data:
@@ -23,6 +23,6 @@ optimizer:
   schedule: linear
   hold: 0.15
   final_lr_share: 0
-epochs: 100
+epochs: 150
 batch_size: 512
 prove_every: 10

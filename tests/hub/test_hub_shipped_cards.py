@@ -13,6 +13,10 @@ from timm_lipshift.training import load_config
 CIFAR10_TEST = ROOT.parent / "shared/data/cifar10_test.npz"
 
 
+def figures_of(accuracy):
+    return [accuracy.images, accuracy.clean, *(at.vra for at in accuracy.certified)]
+
+
 @pytest.fixture(scope="module", params=SHIPPED)
 def shipped(request):
     """A checkpoint's record, and the model that its card's snippet loads and proves."""
@@ -44,15 +48,19 @@ def test_a_card_is_complete_and_its_recipes_exist(shipped):
     assert record.accuracy.images == 10_000 and tuple(at.eps for at in record.accuracy.certified) == RADII
     assert record.dataset and record.hardware and record.note
     assert [load_config(stage.recipe) for stage in record.stages]
-    least = {"lipshiftv2_nano.cifar10": 500, "lipshift_t.cifar10": 32}.get(record.name, 100)
+    if same_as := SHIPPED[record.name].same_as:  # whose card has the attack on this file
+        other = CardRecord.read(cards_folder() / f"{same_as}.json")
+        assert (record.file_sha256, record.stages) == (other.file_sha256, other.stages)
+        assert figures_of(record.accuracy) == pytest.approx(figures_of(other.accuracy), abs=2e-3)
+        return
+    least = {"lipshiftv2_nano.cifar10": 500, "lipshift_t.cifar10_v1": 32}.get(record.name, 100)
     assert record.attack and record.attack.tightness, "run benchmarks/cards.py NAME --attack FILE"
     assert record.attack.images >= least and record.attack.weights_sha256 == record.weights_sha256
 
 
 @pytest.mark.skipif(not CIFAR10_TEST.exists(), reason="needs the CIFAR-10 test images")
-@pytest.mark.parametrize("shipped", [name for name in SHIPPED if name.endswith(".cifar10")], indirect=True)
+@pytest.mark.parametrize("shipped", ["lipshiftv2_nano.cifar10", "lipshift_t.cifar10"], indirect=True)
 def test_the_cifar10_cards_are_measured_again(shipped):
     record, model = shipped
     stated, again = record.accuracy, measure_accuracy(model, npz.read_file(CIFAR10_TEST), "test")
-    figures = [[one.images, one.clean, *(at.vra for at in one.certified)] for one in (stated, again)]
-    assert figures[1] == pytest.approx(figures[0], abs=2.5e-4)  # two images may round the other way
+    assert figures_of(again) == pytest.approx(figures_of(stated), abs=2.5e-4)  # two may round the other way

@@ -7,7 +7,6 @@ from typing import Any
 
 _FOLDER = Path(__file__).with_name("weights")
 DEFAULT_TAG = "cifar10"
-_STAND_INS = {"lipshiftv2_small": "lipshiftv2_tiny", "lipshiftv2_base": "lipshiftv2_tiny"}
 
 
 @dataclass(frozen=True)
@@ -51,6 +50,15 @@ SHIPPED = {
         Shipped("lipshiftv2_nano.cifar100"),
         Shipped("lipshiftv2_nano.tiny_imagenet", side=64, arguments={"patch_size": 8}),
         Shipped("lipshift_t.cifar10"),
+        Shipped(
+            "lipshift_t.cifar10_v1",
+            former_sha256="f6eabf5dd3d6f5bf1fd95eb644e6fa53d2eea9b0bfadbb535c6923aa7ca2270d",
+        ),
+        Shipped("lipshift_t.cifar100"),
+        *(
+            Shipped(f"lipshift_{size}.cifar10", same_as="lipshift_t.cifar10")
+            for size in ("t_light", "49m", "s", "b")
+        ),
     )
 }
 
@@ -68,9 +76,8 @@ def nearest(name: str) -> str:
     """Give the shipped name to use for one without weights: first its data set, then its family and size."""
     variant, _, tag = name.partition(".")
     dataset = tag if tag in {shipped.dataset for shipped in SHIPPED.values()} else DEFAULT_TAG
-    stand_in = _STAND_INS.get(variant, variant)
     family = variant.partition("_")[0]
     return min(
         (key for key, shipped in SHIPPED.items() if shipped.dataset == dataset),
-        key=lambda key: (not key.startswith(f"{family}_"), not key.startswith(f"{stand_in}.")),
+        key=lambda key: (not key.startswith(f"{family}_"), not key.startswith(f"{variant}.")),
     )
