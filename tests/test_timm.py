@@ -55,7 +55,7 @@ def test_shapes_and_that_every_pixel_counts(family, channels, sides, classes):
         ("lipshift_t", {"depths": (1, -1)}, "depths"),
         ("lipshift_t", {"drop_rate": 1.0}, "drop_rate"),
         ("lipshift_t", {"img_size": (3, 32, 32)}, "img_size"),
-        ("lipshift_s", {"pretrained": True}, "lipshift train --config lipshift_s"),
+        ("lipshiftv2_small", {"pretrained": True}, "lipshift train --config lipshiftv2_small"),
         ("lipshift_s", {"pretrained": True, "pretrained_cfg": {"num_classes": 10}}, "No pretrained weights"),
         ("lipshiftv2_pico", {"depths": (1, 1)}, "one number a stage"),
         ("lipshiftv2_pico", {"drop_path_rate": 0.1}, "residual"),
