@@ -9,8 +9,9 @@ from pydantic import Field, ValidationError
 from timm.models._hub import download_from_hf
 
 from ..errors import InputError
-from ..models import CertifiedModel, class_names, shape_of, weights_digest
-from ..models.value_range import as_value_range
+from ..models import CertifiedModel
+from ..models.identity import identity_of
+from .figures import radius_text, share_text
 from .novelty import NoveltyCheck
 from .records import IN_MEMORY, Record
 
@@ -33,10 +34,20 @@ class Abstention(Record):
     novelty: NoveltyCheck | None
 
 
+def rule_text(rule: Abstention) -> str:
+    familiar = " that look familiar" if rule.novelty else ""
+    found = f"It answered {rule.answered:,} of {rule.images:,} held-out images, {rule.right:,} rightly"
+    promise = "Its accuracy is not guaranteed"
+    if rule.guaranteed_accuracy is not None:
+        least = share_text(rule.guaranteed_accuracy)
+        promise = f"With 95% confidence, at least {least} of its answers are right"
+        promise += ", on images drawn as those were"
+    limit = radius_text(rule.threshold)
+    return f"The model answers images{familiar} above a radius of {limit}. {found}. {promise}"
+
+
 def model_digest(model: CertifiedModel) -> str:
-    """Hash all that decides a model's answer for a file."""
-    facts = weights_digest(model), shape_of(model), model.img_size, as_value_range(model.value_range)
-    return hashlib.sha256(json.dumps([*facts, class_names(model)], sort_keys=True).encode()).hexdigest()
+    return hashlib.sha256(json.dumps(identity_of(model), sort_keys=True).encode()).hexdigest()
 
 
 def stored_abstention(source: str, model: CertifiedModel) -> Abstention | None:

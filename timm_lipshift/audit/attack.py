@@ -66,7 +66,7 @@ class Attack:
         correct = torch.tensor([item.true_label in (None, own) for item, own in pairs], device=x.device)
         correct &= radius > 0  # a tie counts as wrong, as in a certificate
         targets = correct & ~certified if self.skip_certified else correct
-        found = find_examples(self.model, self.eps, self.folder, x, label, targets)
+        found = find_examples(self.model, self._weights, self.eps, self.folder, x, label, targets)
         images = [
             AttackedImage(item.name, int(label[i]), bool(correct[i]), float(radius[i]), bool(correct[i]))
             for i, item in enumerate(batch)
@@ -123,10 +123,10 @@ class Attack:
 
 
 def find_examples(
-    model: nn.Module, eps: float, folder: Path, x: Tensor, label: Tensor, targets: Tensor
+    model: nn.Module, weights: str, eps: float, folder: Path, x: Tensor, label: Tensor, targets: Tensor
 ) -> dict[str, Tensor]:
-    """Give each attack's copies of a chunk. AutoAttack tries only the `targets`."""
-    digest = hashlib.sha256(repr((_SAVED_FORMAT, weights_digest(model), model, eps, x.shape)).encode())
+    """Give each attack's copies of a chunk. AutoAttack tries only the `targets`. `weights` is the digest."""
+    digest = hashlib.sha256(repr((_SAVED_FORMAT, weights, model, eps, x.shape)).encode())
     for tensor in (x, label, targets):
         digest.update(tensor.cpu().contiguous().numpy().data)
     path = folder / f"chunk-{digest.hexdigest()[:32]}.safetensors"

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from ..errors import InputError
+from ..models import class_names, weights_digest
 from .attack import EPS_OVERSHOOT, find_examples
 from .image_map import ImageMap
 from .inputs import Inputs
@@ -87,7 +88,7 @@ class Baseline(nn.Module):
     def attack(self, inputs: Inputs, eps: float, folder: Path) -> dict[str, Any]:
         """Give its clean and attacked accuracy, and the median distance to the nearest example found."""
         images = right = robust = 0
-        distances: list[float] = []
+        distances, weights = list[float](), weights_digest(self)
         with tqdm(total=len(inputs), desc="Attacking the baseline", unit="image", leave=False) as bar:
             for batch, pixels in inputs.batches(_CHUNK):
                 x = pixels.to(self.mean)
@@ -95,7 +96,7 @@ class Baseline(nn.Module):
                 pairs = zip(batch, label.tolist(), strict=True)
                 correct = x.new_tensor([item.true_label in (None, own) for item, own in pairs]).bool()
                 nearest = torch.full_like(label, torch.inf, dtype=x.dtype)
-                for examples in find_examples(self, eps, folder, x, label, correct).values():
+                for examples in find_examples(self, weights, eps, folder, x, label, correct).values():
                     lost = self(examples).argmax(1) != label
                     nearest[lost] = nearest.minimum((examples - x).flatten(1).norm(dim=1))[lost]
                 images, right = images + len(x), right + int(correct.sum())
@@ -122,10 +123,9 @@ def _open(name: str) -> Any:
 
 def _order_of(classes: Sequence[str], network: Any) -> list[int] | None:
     """Give each class's place among the network's logits. One without names is taken to share their order."""
-    names = network.pretrained_cfg.get("label_names")
     if network.num_classes != len(classes):
         return None
-    if not names:
+    if not network.pretrained_cfg.get("label_names"):
         return list(range(len(classes)))
-    own = [str(names[str(index)] if isinstance(names, dict) else names[index]) for index in range(len(names))]
+    own = class_names(network)
     return [own.index(name) for name in classes] if set(own) == set(classes) else None

@@ -4,10 +4,6 @@ import math
 from collections.abc import Sequence
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal
 from fractions import Fraction
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from .abstention import Abstention
 
 
 def bound_text(bound: float) -> str:
@@ -40,18 +36,6 @@ def allowance_text(radius: float, size: Sequence[int], value_range: Sequence[flo
     one, every = (_step_text(span * radius, channels * count) for count in (1, pixels))
     few = f"any {flipped:,} pixel(s) {ends}" if flipped else f"any one pixel by {one} {unit}"
     return f"a change of {few}, or of every pixel by {every} {unit}"
-
-
-def rule_text(rule: "Abstention") -> str:
-    familiar = " that look familiar" if rule.novelty else ""
-    found = f"It answered {rule.answered:,} of {rule.images:,} held-out images, {rule.right:,} rightly"
-    promise = "Its accuracy is not guaranteed"
-    if rule.guaranteed_accuracy is not None:
-        least = share_text(rule.guaranteed_accuracy)
-        promise = f"With 95% confidence, at least {least} of its answers are right"
-        promise += ", on images drawn as those were"
-    limit = radius_text(rule.threshold)
-    return f"The model answers images{familiar} above a radius of {limit}. {found}. {promise}"
 
 
 def _step_text(radius: float, values: int) -> str:

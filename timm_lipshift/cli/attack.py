@@ -14,7 +14,7 @@ from ..errors import CheckFailedError
 from ..models import class_names, open_model, timm_name, weights_digest
 from ..models.value_range import unit_text
 from ..terminal import printable
-from .options import add_model_and_data, print_warnings, radius
+from .options import add_model_and_data, data_options, print_warnings, radius
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -38,9 +38,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> int:
     model = open_model(args.model).requires_grad_(False).to("cuda" if torch.cuda.is_available() else "cpu")
     trained = run_of(timm_name(args.model), weights_digest(model))
-    inputs = Inputs(
-        model, args.data, args.split, args.limit, args.skip_corrupt, labels=args.labels, run=trained
-    )
+    inputs = Inputs(model, args.data, run=trained, **data_options(args))
     eps = default_eps(trained) if args.eps is None else args.eps
     attack = Attack(model, eps, args.output, args.skip_certified)
     baseline = Baseline(args.baseline, class_names(model), inputs) if args.baseline else None

@@ -8,14 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from ..audit import Abstention, Calibration
+from ..audit.abstention import rule_text
 from ..audit.calibration import Flagged
-from ..audit.figures import interval_text, radius_text, rule_text, share_text
+from ..audit.figures import interval_text, radius_text, share_text
 from ..audit.tally import confidence_interval
 from ..audit.thresholds import CONFIDENCE
 from ..errors import InputError
 from ..hub import export_model, store_abstention
 from ..models import class_names, timm_name
-from .options import add_model_and_data, print_warnings, radius
+from .options import add_model_and_data, data_options, print_warnings, radius
 
 _COLUMNS = ("share", "share_interval", "accuracy", "accuracy_interval", "guaranteed")
 
@@ -34,16 +35,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int:
     folder = _destination(args)
-    calibration = Calibration(
-        args.model,
-        args.data,
-        split=args.split,
-        limit=args.limit,
-        skip_corrupt=args.skip_corrupt,
-        labels=args.labels,
-        like=args.like,
-        unlike=args.unlike,
-    )
+    calibration = Calibration(args.model, args.data, like=args.like, unlike=args.unlike, **data_options(args))
     print_warnings(calibration.certification.inputs)
     if not args.json:
         print(_table(calibration), _check(calibration, args.unlike), sep="\n")

@@ -16,7 +16,14 @@ from ..audit.tally import is_weaker_in_its_file, resize_caveat
 from ..audit.writers import check_output
 from ..errors import InputError
 from ..terminal import printable
-from .options import add_model_and_data, add_original_pixels, print_warnings, radius, summary_lines
+from .options import (
+    add_model_and_data,
+    add_original_pixels,
+    data_options,
+    print_warnings,
+    radius,
+    summary_lines,
+)
 
 _MOST_LISTED = 20
 _UNCLEAR, _UNFAMILIAR = "radius not above its threshold", "unlike its training images"
@@ -38,14 +45,7 @@ def run(args: Namespace) -> int:
     if args.output:
         check_output(args.output)
     certification = Certification(
-        args.model,
-        args.data,
-        args.eps,
-        split=args.split,
-        limit=args.limit,
-        skip_corrupt=args.skip_corrupt,
-        labels=args.labels,
-        original_pixels=args.original_pixels,
+        args.model, args.data, args.eps, original_pixels=args.original_pixels, **data_options(args)
     )
     header, listed, weaker = certification.header, list[tuple[ImageRecord, str]](), 0
     rule = _rule_of(certification)

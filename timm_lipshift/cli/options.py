@@ -2,7 +2,8 @@
 
 import math
 import sys
-from argparse import ArgumentParser, ArgumentTypeError
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from typing import Any
 
 from ..audit import Inputs
 from ..audit.figures import allowance_text, bound_text, interval_text, radius_text, share_text
@@ -25,6 +26,11 @@ def add_model_and_data(parser: ArgumentParser) -> None:
     parser.add_argument("--limit", metavar="N", type=int, help="take a seeded sample of N images")
     parser.add_argument("--skip-corrupt", action="store_true", help="leave out files that cannot be read")
     parser.add_argument("--json", action="store_true", help="print the summary, and nothing else, as JSON")
+
+
+def data_options(args: Namespace) -> dict[str, Any]:
+    """Give the options of `add_model_and_data` that choose and read the images, as keywords."""
+    return {name: getattr(args, name) for name in ("split", "limit", "skip_corrupt", "labels")}
 
 
 def add_labels(parser: ArgumentParser, dest: str = "labels") -> None:

@@ -10,6 +10,7 @@ from .lipshift import LipShiFT
 from .lipshiftv2 import LipShiFTv2
 from .loading import class_names, open_model, shape_of, timm_name, weights_digest
 from .shipped import SHIPPED
+from .value_range import as_value_range
 
 # Any variant can take any shape of its family.
 _FAMILIES: dict[type, str] = {LipShiFT: "lipshift_t", LipShiFTv2: "lipshiftv2_pico"}
@@ -27,11 +28,13 @@ def stored_name(model: CertifiedModel) -> str | None:
     source = cfg.get("file") if cfg.get("source") == "local-dir" else name if name in SHIPPED else None
     try:
         with torch.random.fork_rng([]):
-            is_same = source and _identity(open_model(source)) == _identity(model)
+            is_same = source and identity_of(open_model(source)) == identity_of(model)
     except InputError:
         return None
     return timm_name(source) if source and is_same else None
 
 
-def _identity(model: CertifiedModel) -> tuple[Any, ...]:
-    return weights_digest(model), shape_of(model), model.img_size, model.value_range, class_names(model)
+def identity_of(model: CertifiedModel) -> tuple[Any, ...]:
+    """Give all that decides a model's answer for a file. Stored rules for abstaining hash it."""
+    value_range = as_value_range(model.value_range)
+    return weights_digest(model), shape_of(model), model.img_size, value_range, class_names(model)

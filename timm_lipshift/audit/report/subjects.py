@@ -14,9 +14,8 @@ from torch import Tensor
 
 from ...errors import InputError
 from ...models import CertifiedModel, open_model, weights_digest
-from ..abstention import stored_abstention
+from ..abstention import rule_text, stored_abstention
 from ..certification import Certification
-from ..figures import rule_text
 from ..records import CertificateFile, ImageRecord, LayerRecord, read_certificate
 from ..runs import Run, read_run, run_of
 from ..tally import Tally, count_weaker_in_their_files, resize_caveat
