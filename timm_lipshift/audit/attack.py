@@ -54,16 +54,18 @@ class Attack:
         require_autoattack()
         self.images, self._weights = [], weights_digest(self.model)
         self.folder.mkdir(parents=True, exist_ok=True)
-        with tqdm(total=len(inputs), desc="Attacking", unit="image", leave=False) as bar:
+        like = next(self.model.parameters())
+        with tqdm(total=len(inputs), desc=f"Attacking on {like.device}", unit="image", leave=False) as bar:
             for batch, pixels in inputs.batches(_CHUNK):
-                self.images += self._attack(batch, pixels.to(next(self.model.parameters())))
+                self.images += self._attack(batch, pixels.to(like.dtype))
                 bar.update(len(batch))
         return {"split": inputs.samples.split, **self._summary(inputs.samples.labelled)}
 
     def _attack(self, batch: list[Input], x: Tensor) -> list[AttackedImage]:
+        """`x`, its certificates and the distances stay on the CPU: MPS has no float64."""
         label, radius, certified = self.model.certify(x, self.eps, exact=True)
         pairs = zip(batch, label.tolist(), strict=True)
-        correct = torch.tensor([item.true_label in (None, own) for item, own in pairs], device=x.device)
+        correct = torch.tensor([item.true_label in (None, own) for item, own in pairs])
         correct &= radius > 0  # a tie counts as wrong, as in a certificate
         targets = correct & ~certified if self.skip_certified else correct
         found = find_examples(self.model, self._weights, self.eps, self.folder, x, label, targets)
@@ -118,6 +120,7 @@ class Attack:
             "tightness": {"images": len(ratios), "median": median, "quartiles": [low, high]},
             "median_distance": statistics.median(distances) if distances else None,
             "weights_sha256": self._weights,
+            "device": next(self.model.parameters()).device.type,
             "results": [vars(image) for image in images],
         }
 
@@ -125,15 +128,21 @@ class Attack:
 def find_examples(
     model: nn.Module, weights: str, eps: float, folder: Path, x: Tensor, label: Tensor, targets: Tensor
 ) -> dict[str, Tensor]:
-    """Give each attack's copies of a chunk. AutoAttack tries only the `targets`. `weights` is the digest."""
+    """Give each attack's copies of a chunk, made on the model's device and handed back on that of `x`.
+
+    AutoAttack tries only the `targets`. `weights` is the digest.
+    """
     digest = hashlib.sha256(repr((_SAVED_FORMAT, weights, model, eps, x.shape)).encode())
     for tensor in (x, label, targets):
         digest.update(tensor.cpu().contiguous().numpy().data)
     path = folder / f"chunk-{digest.hexdigest()[:32]}.safetensors"
     if saved := _read_chunk(path, x.device):
         return saved
+    home, device = x.device, next(model.parameters()).device
+    x, label, targets = x.to(device), label.to(device), targets.to(device)
     found = {"autoattack": x.clone(), "minimum_norm": minimum_norm_l2(model, x, label).contiguous()}
     found["autoattack"][targets] = autoattack_l2(model, x[targets], label[targets], eps)
+    found = {name: examples.to(home) for name, examples in found.items()}
     _save(found, path, {"sha256": tensors_digest(found)})
     return found
 

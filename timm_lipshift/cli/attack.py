@@ -5,9 +5,8 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from ..audit import Attack, Baseline, Inputs
+from ..audit.device import best_device
 from ..audit.figures import radius_text, share_text
 from ..audit.runs import default_eps, run_of
 from ..errors import CheckFailedError
@@ -36,7 +35,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    model = open_model(args.model).requires_grad_(False).to("cuda" if torch.cuda.is_available() else "cpu")
+    model = open_model(args.model).requires_grad_(False).to(best_device())
     trained = run_of(timm_name(args.model), weights_digest(model))
     inputs = Inputs(model, args.data, run=trained, **data_options(args))
     eps = default_eps(trained) if args.eps is None else args.eps
