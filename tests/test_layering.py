@@ -18,6 +18,7 @@ ORDER = [
     "audit",
     "hub",
     "training",
+    "doctor",
     "cli",
 ]
 

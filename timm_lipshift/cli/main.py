@@ -9,7 +9,7 @@ from torch import OutOfMemoryError
 from .. import __version__
 from ..errors import CertificationError, CheckFailedError, DivergenceError, InputError
 from ..terminal import guarded_output, printable
-from . import attack, calibrate, certify, demo, export, generate, push, report, sweep, train, verify
+from . import attack, calibrate, certify, demo, doctor, export, generate, push, report, sweep, train, verify
 
 _COMMANDS = {
     "train": train,
@@ -23,6 +23,7 @@ _COMMANDS = {
     "generate": generate,
     "sweep": sweep,
     "demo": demo,
+    "doctor": doctor,
 }
 
 
