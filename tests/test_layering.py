@@ -11,6 +11,7 @@ ORDER = [
     "terminal",
     "errors",
     "drafts",
+    "requirements",
     "bounds",
     "layers",
     "models",
@@ -23,7 +24,7 @@ ORDER = [
 ]
 
 
-@pytest.mark.parametrize("part", ORDER[3:])
+@pytest.mark.parametrize("part", ORDER[4:])
 def test_imports_point_one_way_so_no_certificate_can_reach_an_estimate(part):
     imported = set()
     for path in (PACKAGE / part).rglob("*.py"):

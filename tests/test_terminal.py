@@ -2,6 +2,7 @@
 
 import io
 import logging
+import shlex
 import sys
 from contextlib import redirect_stdout
 
@@ -9,7 +10,7 @@ import pytest
 from PIL import Image
 from tiny_runs import tiny
 
-from timm_lipshift import InputError
+from timm_lipshift import InputError, terminal
 from timm_lipshift.cli import main
 from timm_lipshift.terminal import guarded_output, printable
 
@@ -56,3 +57,25 @@ def test_ordinary_names_are_shown_as_they_are_where_the_terminal_can():
     with redirect_stdout(stream := io.TextIOWrapper(io.BytesIO(), "ascii")), guarded_output():
         print("猫", end="", flush=True)
     assert stream.buffer.getvalue() == rb"\u732b"
+
+
+@pytest.mark.parametrize(
+    ("word", "on_windows"),
+    [
+        (r"C:\runs\photos", r"C:\runs\photos"),
+        ("--skip-corrupt", "--skip-corrupt"),
+        ("my photos", '"my photos"'),
+        ("my photos\\", r'"my photos\\"'),
+        ("R&D", '"R&D"'),
+        ("it's", '"it\'s"'),
+        ("pyarrow>=16", '"pyarrow>=16"'),
+        ("--labels=a.csv", '"--labels=a.csv"'),
+        ("a.csv:x,y", '"a.csv:x,y"'),
+        ('say "a"', '''"say ""a"""'''),
+        ("", '""'),
+    ],
+)
+def test_printed_commands_are_quoted_for_the_systems_shell(monkeypatch, word, on_windows):
+    assert shlex.split(terminal.command_line(["lipshift", word])) == ["lipshift", word]
+    monkeypatch.setattr(terminal, "_IS_WINDOWS", True)
+    assert terminal.command_line(["lipshift", word]) == f"lipshift {on_windows}"

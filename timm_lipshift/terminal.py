@@ -1,8 +1,9 @@
-"""Keep file and class names from moving the cursor, recolouring or retitling the terminal."""
+"""Print names safely: they must not steer the terminal, nor fall apart in a command that is pasted."""
 
 import re
+import shlex
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from typing import Any, TextIO, cast
 
@@ -10,6 +11,7 @@ from typing import Any, TextIO, cast
 _UNSAFE = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 # A progress bar starts a write by going back to its line's start, and goes up in a write of its own.
 _BAR_MOVE = re.compile(r"\r|(\x1b\[A)+\Z|")
+_IS_WINDOWS = sys.platform == "win32"
 
 
 def printable(text: str) -> str:
@@ -19,6 +21,19 @@ def printable(text: str) -> str:
 
 def printable_lines(text: str) -> str:
     return "\n".join(map(printable, text.split("\n")))
+
+
+def command_line(words: Iterable[str]) -> str:
+    """Quote for this system's shell. cmd.exe takes single quotes for part of the word."""
+    return " ".join(map(_for_windows, words)) if _IS_WINDOWS else shlex.join(words)
+
+
+def _for_windows(word: str) -> str:
+    # PowerShell would part a bare `--labels=a.csv` at its dot.
+    if re.fullmatch(r"[\w./\\:][\w./\\:=+-]*|-[\w-]*", word):
+        return word
+    escaped = re.sub(r'(\\*)("|\Z)', lambda match: 2 * match[1] + 2 * match[2], word)
+    return f'"{escaped}"'
 
 
 @contextmanager

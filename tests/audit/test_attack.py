@@ -92,7 +92,7 @@ def test_it_leaves_the_global_generator_alone_and_takes_channels_last(model):
 
 def test_a_missing_extra_is_named(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "pyautoattack", None)
-    assert main(["attack", "model", "photos"]) == 2 and "timm-lipshift[attack]" in capsys.readouterr().err
+    assert main(["attack", "model", "photos"]) == 2 and "pip install pyautoattack" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("is_loaded_inside", [False, True])

@@ -305,4 +305,4 @@ def test_heic_names_its_extra_even_when_skipped(tmp_path, monkeypatch):
     with pytest.raises(InputError, match=r"a.heic is a HEIC image.*timm-lipshift\[heic\]"):
         read(tmp_path / "a.heic")
     samples = open_samples(tmp_path, skip_corrupt=True)
-    assert not list(samples) and "timm-lipshift[heic]" in samples.warnings[0]
+    assert not list(samples) and "pip install 'pillow-heif>=" in samples.warnings[0]

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
+from ..requirements import how_to_install
 from .gradients import attackable
 
 
@@ -18,7 +19,7 @@ def require_autoattack() -> Any:
     try:
         from pyautoattack import AutoAttack
     except ImportError:
-        raise InputError("AutoAttack is not installed: pip install 'timm-lipshift[attack]'") from None
+        raise InputError(f"AutoAttack is not installed. {how_to_install('attack')}") from None
     return AutoAttack
 
 

@@ -1,11 +1,11 @@
 """Sample a diffusion model, label the images, and write a set for `train --generated`."""
 
-import shlex
 from argparse import ArgumentParser, Namespace
 from dataclasses import fields
 from pathlib import Path
 
 from ..data.generation import Generation, generate
+from ..terminal import command_line
 from .options import add_labels
 
 
@@ -45,5 +45,5 @@ def run(args: Namespace) -> int:
     if counts := generate(settings, args.output):
         fewest, most = min(counts.values()), max(counts.values())
         print(f"Kept {settings.count:,} model-labelled images, {fewest} to {most} a class")
-        print(f"Mix them in with: lipshift train --generated {shlex.quote(str(args.output))}")
+        print(f"Mix them in with: lipshift train --generated {command_line([str(args.output)])}")
     return 0

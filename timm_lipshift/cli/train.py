@@ -1,7 +1,6 @@
 """Train a certified classifier, export it, and measure the export."""
 
 import re
-import shlex
 import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any
 from .. import hub
 from ..audit.figures import bound_text, radius_text, share_text
 from ..errors import InputError
+from ..terminal import command_line
 from ..training import TrainConfig, checkpoint, folder, load_config, shipped_configs, train
 from ..training.config import ModelConfig
 from ..training.recipe import asks_for_dense
@@ -105,7 +105,7 @@ def summary(results: dict[str, Any], output: Path, skip_corrupt: bool = False) -
             *lines,
             f"Load it with: import timm, timm_lipshift; "
             f"timm.create_model({'local-dir:' + str(output / 'model')!r}, pretrained=True)",
-            f"Certify it with: {shlex.join(command)}",
+            f"Certify it with: {command_line(command)}",
         ]
     )
 
@@ -146,14 +146,14 @@ def _how_to_resume(output: Path, args: Namespace) -> str:
     if args.push_to_hub is not None:
         command += ["--push-to-hub", args.push_to_hub, *["--private"] * args.private]
     step = checkpoint.read_progress(output).step
-    return f"interrupted, with step {step:,} saved. Continue with: {shlex.join(command)}"
+    return f"interrupted, with step {step:,} saved. Continue with: {command_line(command)}"
 
 
 def _push(output: Path, repo: str, private: bool) -> None:
     try:
         print(f"Pushed to {hub.push_model(output, repo, private=private)}")
     except (InputError, OSError) as error:
-        retry = shlex.join(["lipshift", "push", _word(output), repo, *["--private"] * private])
+        retry = command_line(["lipshift", "push", _word(output), repo, *["--private"] * private])
         raise OSError(
             f"{str(error).rstrip('.')}. The model is kept in {output / 'model'}. Try again with: {retry}"
         ) from error

@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image, JpegImagePlugin, TiffImagePlugin
 
 from ..errors import InputError
+from ..requirements import how_to_install
 from .orientation import upright, upright_size
 from .pictures import DeepPpmPicture, LibpngPicture, Picture, PillowPicture
 from .pixels import Size, check_pixel_count, too_large
@@ -104,6 +105,6 @@ def _open_heif(file: IO[bytes], origin: str) -> Any:
         from pillow_heif import HeifImageFile
     except ImportError as error:
         raise SoundImageError(
-            f"{origin} is a HEIC image, which needs pillow-heif: pip install 'timm-lipshift[heic]'."
+            f"{origin} is a HEIC image, which needs pillow-heif. {how_to_install('heic')}"
         ) from error
     return HeifImageFile(file)

@@ -10,7 +10,7 @@ from packaging.version import Version
 from .. import __version__
 from ..audit.device import asks_for_cpu
 from ..errors import CheckFailedError
-from .requirements import installed_version, requirements
+from ..requirements import installed_version, requirements
 
 _SHOWN = ("torch", "timm", "accelerate", "huggingface-hub")
 

@@ -9,6 +9,7 @@ from ..audit import Predictor
 from ..drafts import drafting
 from ..errors import InputError
 from ..models import CertifiedModel, open_model
+from ..requirements import how_to_install
 from .onnx_check import OnnxCheck, check_onnx, check_original_onnx
 from .onnx_graph import build_graph, build_original_graph
 from .onnx_original import original_size
@@ -30,10 +31,7 @@ def export_onnx(
     If onnxruntime disagrees with `certify`, this raises `CheckFailedError` and leaves `file` as it was.
     """
     if missing := [name for name in _PACKAGES if find_spec(name) is None]:
-        raise InputError(
-            f"ONNX export needs {', '.join(missing)}. Install timm-lipshift with its `onnx` extra, "
-            f"or run: pip install {' '.join(missing)}"
-        )
+        raise InputError(f"ONNX export needs {', '.join(missing)}. {how_to_install('onnx')}")
     file = Path(file).expanduser()
     _check_destination(file, overwrite)
     with drafting(file) as draft:

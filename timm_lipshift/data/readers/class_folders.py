@@ -1,9 +1,9 @@
 """Whether tables or folder names give the labels, where a tree has both."""
 
 import re
-import shlex
 
 from ...errors import InputError
+from ...terminal import command_line
 from ..files import RelativePath
 from ..labels import composed, look_like_identifiers, plain_number
 from ..listing import UNSPLIT, Listings, split_in_name
@@ -59,7 +59,7 @@ class ClassFolders:
                 if not table.rows.keys() <= self._class_of.keys() or self._covers(table.label_of)
                 if table.has_labels or self._class_of.keys().isdisjoint(table.rows)
             ], remarks
-        option = f"--labels {'/'.join(rival.path)}"
+        option = f"--labels {command_line(['/'.join(rival.path)])}"
         if len(set(label_of.values())) < 2 and not rival.fault and not self._covers(label_of):
             return [], [
                 *remarks,
@@ -122,7 +122,7 @@ class ClassFolders:
         if labelling and (count := len(self._class_of.keys() - listed)):
             return [
                 f"{labelling[0].origin} agrees with the folder names, but lacks {count:,} images. To leave "
-                f"those out, pass --labels {'/'.join(labelling[0].path)}."
+                f"those out, pass --labels {command_line(['/'.join(labelling[0].path)])}."
             ]
         return []
 
@@ -163,4 +163,4 @@ class ClassFolders:
 def _option(table: Table) -> str:
     """The value of --labels that makes this table and its columns decide."""
     columns = ",".join(title(table.layout.header, column) for column in table.columns.label)
-    return shlex.quote(f"{'/'.join(table.path)}:{columns}")
+    return command_line([f"{'/'.join(table.path)}:{columns}"])

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from ...errors import InputError
+from ...requirements import how_to_install
 from ..decoding import Opener
 from ..files import FileTree, is_image
 from ..labels import as_vector
@@ -139,7 +140,7 @@ def _open(path: Path, content: bytes | None = None) -> Iterator[Any]:
     try:
         import pyarrow.parquet
     except ImportError as error:
-        raise InputError(f"Reading {path} needs pyarrow: pip install 'timm-lipshift[parquet]'.") from error
+        raise InputError(f"Reading {path} needs pyarrow. {how_to_install('parquet')}") from error
     try:
         with pyarrow.parquet.ParquetFile(path if content is None else io.BytesIO(content)) as file:
             yield file

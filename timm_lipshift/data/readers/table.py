@@ -9,6 +9,7 @@ from functools import cached_property, partial
 from typing import IO
 
 from ...errors import InputError
+from ...terminal import command_line
 from ..files import RelativePath, is_image
 from ..listing import SPLIT_WORDS, UNSPLIT, split_in_name
 from . import parquet, table_columns, table_records
@@ -217,7 +218,7 @@ def _label(row: Row, table: Table, where: str, is_chosen: bool) -> str:
     if _SEVERAL_LABELS.fullmatch(label) and not is_chosen:
         raise InputError(
             f"{where} has several labels, {label[:80]}. Give each image one, or make each such list a class "
-            f"with --labels {title(header, columns[0])!r}."
+            f"with --labels {command_line([title(header, columns[0])])}."
         )
     if _FLOAT.fullmatch(label) and float(label).is_integer():  # As pandas and NumPy write class numbers.
         return str(int(float(label)))
