@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ...errors import InputError
+from ...requirements import how_to_install
 
 
 class Sampler:
@@ -22,7 +23,7 @@ class Sampler:
         try:
             from diffusers import DDPMPipeline, DPMSolverMultistepScheduler
         except ImportError:
-            raise InputError("diffusers is not installed: pip install 'timm-lipshift[generate]'") from None
+            raise InputError(f"diffusers is not installed. {how_to_install('generate')}") from None
         try:
             pipeline = DDPMPipeline.from_pretrained(Path(source) if Path(source).is_dir() else source)
             self.scheduler = DPMSolverMultistepScheduler.from_config(pipeline.scheduler.config)
@@ -53,4 +54,4 @@ class Sampler:
             x = self.scheduler.step(noise.to(x.dtype), time, x).prev_sample
         if not x.isfinite().all():
             raise InputError("The diffusion model gave values that are not finite; try more --steps")
-        return ((x.clamp(-1, 1) + 1) * 127.5).round().to("cpu", torch.uint8)
+        return ((x.clamp(-1, 1) + 1) * 127.5).round().cpu().byte()
