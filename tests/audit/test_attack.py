@@ -11,11 +11,14 @@ import torch
 from photos import CLASSES, make_model, make_photos
 from safetensors.torch import load_file
 from timm.models._hub import save_for_hf
+from torch.overrides import TorchFunctionMode
 
 from timm_lipshift.audit import Baseline, Inputs, attack, autoattack_l2, minimum_norm_l2, pgd_l2
+from timm_lipshift.audit.device import best_device
 from timm_lipshift.cli import main
 from timm_lipshift.hub import load_model
 from timm_lipshift.layers import conv
+from timm_lipshift.models.pixels import converted
 
 
 @pytest.fixture(autouse=True)
@@ -163,3 +166,48 @@ def test_a_baseline_with_the_classes_is_matched_by_name(model, capsys):
     assert main(["attack", "model", "photos", "--baseline", "ordinary"]) == 0
     assert "baseline ordinary: nothing certified" in capsys.readouterr().out
     assert main(["attack", "model", "photos", "--baseline", "absent"]) == 2
+
+
+@pytest.mark.parametrize(
+    ("present", "use_cpu", "chosen"),
+    [("", "", "cpu"), ("mps", "", "mps"), ("cuda mps", "", "cuda"), ("cuda mps", "true", "cpu")],
+)
+def test_the_best_device_is_chosen(monkeypatch, present, use_cpu, chosen):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: "cuda" in present)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: "mps" in present)
+    monkeypatch.setenv("ACCELERATE_USE_CPU", use_cpu)
+    assert best_device().type == chosen
+
+
+def test_the_searches_run_on_the_models_device(tmp_path, monkeypatch):
+    seen = []
+
+    def search(model, x, label):
+        seen.append((x.device.type, label.device.type))
+        raise KeyboardInterrupt  # the meta device holds no values to go on with
+
+    monkeypatch.setattr(attack, "minimum_norm_l2", search)
+    x, label = torch.rand(2, 3, 8, 8), torch.zeros(2, dtype=torch.long)
+    with pytest.raises(KeyboardInterrupt):
+        attack.find_examples(torch.nn.Linear(1, 1, device="meta"), "", 0.1, tmp_path, x, label, label == 0)
+    assert seen == [("meta", "meta")]
+
+
+@pytest.mark.parametrize(
+    ("source", "target"), [(torch.float64, torch.float32), (torch.float32, torch.float64)]
+)
+def test_no_one_step_both_moves_and_casts(source, target):
+    """MPS has no float64, and such a step can leave zeros."""
+    steps = []
+
+    class Watch(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            if function is torch.Tensor.to:
+                steps.append((result.device.type, result.dtype))
+            return result
+
+    x, like = torch.zeros(1, dtype=source), torch.zeros(1, dtype=target, device="meta")
+    with Watch():
+        converted(x, like)
+    assert steps == [("cpu" if source == torch.float64 else "meta", torch.float32), ("meta", target)]

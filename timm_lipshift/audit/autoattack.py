@@ -30,7 +30,7 @@ def autoattack_l2(model: Any, x: Tensor, labels: Tensor, eps: float) -> Tensor:
     # It reseeds the global generators, and cannot take channels-last memory.
     with (
         attackable(model, x, labels) as (network, x, labels),
-        torch.random.fork_rng([x.device] if x.is_cuda else []),
+        torch.random.fork_rng([] if x.is_cpu else [x.device], device_type="mps" if x.is_mps else "cuda"),
     ):
         adversary = require_autoattack()(network, norm="L2", eps=eps, seed=0, device=x.device)
         adversary.attacks_to_run = attack_names(model.num_classes)

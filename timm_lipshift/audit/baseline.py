@@ -14,6 +14,8 @@ from tqdm.auto import tqdm
 
 from ..errors import InputError
 from ..models import class_names, weights_digest
+from ..models.inference import strict_inference
+from ..models.pixels import converted
 from .attack import EPS_OVERSHOOT, find_examples
 from .image_map import ImageMap
 from .inputs import Inputs
@@ -34,7 +36,9 @@ class Baseline(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, name: str, classes: Sequence[str], inputs: Inputs) -> None:
+    def __init__(
+        self, name: str, classes: Sequence[str], inputs: Inputs, device: torch.device | str = "cpu"
+    ) -> None:
         super().__init__()
         self.name, self.num_classes, self.fitted_to = name, len(classes), 0
         self.network = network = _open(name)
@@ -43,19 +47,24 @@ class Baseline(nn.Module):
         self.register_buffer("channels", ImageMap((inputs.size[0], 1, 1), (channels, 1, 1)).channels.float())
         for key in ("mean", "std"):
             self.register_buffer(key, torch.tensor(config[key], dtype=torch.float32).view(-1, 1, 1))
-        self.requires_grad_(False).eval()
+        self.requires_grad_(False).eval().to(device)
         self.head: nn.Module = nn.Identity()
         self.order = _order_of(classes, self.network)
         if self.order is None:
             network.reset_classifier(0)
             self.head = self._fitted_head(inputs.training_images(_MOST_TRAINING_IMAGES, labelled=True))
-        self.requires_grad_(False).eval()
+        self.requires_grad_(False).eval().to(device)
 
     def forward(self, x: Tensor) -> Tensor:
         x = F.interpolate(x, self.sides, mode="bilinear", antialias=self.sides[0] < x.shape[2])
         x = torch.einsum("oc,nchw->nohw", self.channels, x)
         logits = self.head(self.network((x - self.mean) / self.std))
         return logits if self.order is None else logits[:, self.order]
+
+    def _outputs(self, x: Tensor) -> Tensor:
+        """In the attack's own arithmetic: TF32 would undo examples that lie just past the boundary."""
+        with strict_inference(self, x.device):
+            return self(x)
 
     def _fitted_head(self, training: Inputs | None) -> nn.Linear:
         from sklearn.linear_model import LogisticRegression
@@ -67,7 +76,7 @@ class Baseline(nn.Module):
             )
         parts, labels = [], []
         for batch, pixels in training.batches(_CHUNK):
-            parts.append(self.eval()(pixels.float()))
+            parts.append(self._outputs(converted(pixels, self.mean)).cpu())
             labels += [item.true_label for item in batch]
         features, self.fitted_to = torch.cat(parts).double(), len(labels)
         if len(set(labels)) < 2:
@@ -91,13 +100,13 @@ class Baseline(nn.Module):
         distances, weights = list[float](), weights_digest(self)
         with tqdm(total=len(inputs), desc="Attacking the baseline", unit="image", leave=False) as bar:
             for batch, pixels in inputs.batches(_CHUNK):
-                x = pixels.to(self.mean)
-                label = self(x).argmax(1)
+                x = converted(pixels, self.mean)
+                label = self._outputs(x).argmax(1)
                 pairs = zip(batch, label.tolist(), strict=True)
                 correct = x.new_tensor([item.true_label in (None, own) for item, own in pairs]).bool()
                 nearest = torch.full_like(label, torch.inf, dtype=x.dtype)
                 for examples in find_examples(self, weights, eps, folder, x, label, correct).values():
-                    lost = self(examples).argmax(1) != label
+                    lost = self._outputs(examples).argmax(1) != label
                     nearest[lost] = nearest.minimum((examples - x).flatten(1).norm(dim=1))[lost]
                 images, right = images + len(x), right + int(correct.sum())
                 robust += int((correct & (nearest > eps * EPS_OVERSHOOT)).sum())

@@ -12,6 +12,7 @@ from ..errors import InputError
 from ..models import CertifiedModel
 from ..models.base import DEFAULT_EPS
 from ..models.inference import strict_inference
+from ..models.pixels import converted
 
 _VALUES_PER_BATCH = 1000 * 32 * 32
 
@@ -48,7 +49,7 @@ def predictions(model: CertifiedModel, images: ImageSet) -> Iterator[tuple[Tenso
     like = next(model.parameters())
     for pixels, labels in _batches(model, images):
         with strict_inference(model, like.device):
-            logits = model(pixels.to(like) / 255).cpu()
+            logits = model(converted(pixels, like) / 255).cpu()
         yield logits, labels
 
 

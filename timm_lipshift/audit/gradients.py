@@ -21,4 +21,5 @@ def attackable(model: nn.Module, x: Tensor, labels: Tensor) -> Iterator[tuple[nn
             # A placed model would compare all its weights with their frozen copy at each of many small calls.
             if isinstance(model, CertifiedModel) and (trunk := model.narrow_trunk(x)):
                 model = nn.Sequential(trunk, model.head).eval()
-            yield model, x.detach().clone(), labels.clone()
+            # `certify` leaves the labels of MPS images on the CPU.
+            yield model, x.detach().clone(), labels.to(x.device, copy=True)

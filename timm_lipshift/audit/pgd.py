@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..models.pixels import converted
 from .gradients import attackable
 
 
@@ -14,8 +15,8 @@ def pgd_l2(model: nn.Module, x: Tensor, labels: Tensor, eps: float | Tensor, ste
 
     It descends the margin itself, which has no softmax to saturate.
     """
-    radius = torch.as_tensor(eps).to(x).reshape(-1, 1, 1, 1)
-    worst, lowest = x, torch.full_like(labels, math.inf, dtype=x.dtype)
+    radius = converted(torch.as_tensor(eps), x).reshape(-1, 1, 1, 1)
+    worst, lowest = x, x.new_full(labels.shape, math.inf)
     with attackable(model, x, labels) as (model, x, labels):
         candidate = x
         for step in range(steps + 1):

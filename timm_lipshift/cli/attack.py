@@ -35,16 +35,17 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    model = open_model(args.model).requires_grad_(False).to(best_device())
+    device = best_device()
+    model = open_model(args.model).requires_grad_(False).to(device)
     trained = run_of(timm_name(args.model), weights_digest(model))
     inputs = Inputs(model, args.data, run=trained, **data_options(args))
     eps = default_eps(trained) if args.eps is None else args.eps
     attack = Attack(model, eps, args.output, args.skip_certified)
-    baseline = Baseline(args.baseline, class_names(model), inputs) if args.baseline else None
+    baseline = Baseline(args.baseline, class_names(model), inputs, device) if args.baseline else None
     figures = attack.run(inputs)
     broken = [image for image in attack.images if image.broken]
     if baseline and not broken:
-        figures["baseline"] = baseline.to(next(model.parameters()).device).attack(inputs, eps, args.output)
+        figures["baseline"] = baseline.attack(inputs, eps, args.output)
     print_warnings(inputs)
     print(json.dumps(figures) if args.json else _describe(figures))
     if broken:

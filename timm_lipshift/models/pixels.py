@@ -29,15 +29,15 @@ def as_pixels(x: object, channels: int, like: Tensor) -> Tensor:
     # A subclass could change what the layers compute.
     x = x.detach().as_subclass(Tensor).reshape(-1, *x.shape[-3:])
     if x.dtype == torch.uint8:
-        return _converted(x, like) / 255
+        return converted(x, like) / 255
     if not x.is_floating_point() or x.itemsize < 2:
         raise CertificationError(f"certify takes uint8 pixels, or floats in [0, 1]; got {x.dtype}")
     if len(x):
         _check_range(x)
-    return _converted(x, like)
+    return converted(x, like)
 
 
-def _converted(x: Tensor, like: Tensor) -> Tensor:
+def converted(x: Tensor, like: Tensor) -> Tensor:
     """MPS has no float64, and one step for device and type can leave zeros. So cast where float64 exists."""
     return x.to(like.dtype).to(like.device) if x.dtype == torch.float64 else x.to(like.device).to(like.dtype)
 

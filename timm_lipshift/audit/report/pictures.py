@@ -12,6 +12,7 @@ from torch import Tensor
 from ...data import open_samples
 from ...errors import InputError
 from ...models import CertifiedModel
+from ...models.pixels import converted
 from ..inputs import map_between, pixel_digest
 from ..minimum_norm import minimum_norm_l2
 from ..records import CertificateFile, ImageRecord
@@ -52,7 +53,7 @@ def illustrate(model: CertifiedModel, image: ImageRecord, original: Tensor) -> I
     """Change an image by exactly its radius, towards the nearest attack found. Each class is computed."""
     x = map_between(tuple(original.shape), (model.in_chans, *model.img_size))(original)[None]
     label = model.certify(x, exact=True).label
-    change = minimum_norm_l2(model, x.to(next(model.parameters())), label).double() - x
+    change = minimum_norm_l2(model, converted(x, next(model.parameters())), label).cpu().double() - x
     distance = float(change.norm())
     lengths = {"The image": 0, "Changed by its radius": image.radius, "The nearest attack found": distance}
     if not distance > image.radius > 0:
