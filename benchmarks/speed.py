@@ -13,6 +13,7 @@ from typing import Any
 
 import timm
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from timm_lipshift.audit import Certification, Predictor, evaluate, verify, write_certificate
 from timm_lipshift.data import ImageSet, load_splits
@@ -20,6 +21,7 @@ from timm_lipshift.models import LipShiFT, open_model
 from timm_lipshift.models.compact import CompactLipShiFT
 from timm_lipshift.models.placement import compact_inside, placed
 from timm_lipshift.training import load_config
+from timm_lipshift.training.loop import Trainer
 from timm_lipshift.training.run import prepare
 from timm_lipshift.training.runtime import forward_flops
 
@@ -39,9 +41,14 @@ def peak_gigabytes() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
 
 
-def training(args: argparse.Namespace) -> None:
+def trainer_for(args: argparse.Namespace, *settings: str) -> Trainer:
+    config = load_config(args.name, [f"data.source={args.data}", *settings, *args.overrides])
     with tempfile.TemporaryDirectory() as output:
-        trainer = prepare(load_config(args.name, [f"data.source={args.data}", *args.overrides]), Path(output))
+        return prepare(config, Path(output))
+
+
+def training(args: argparse.Namespace) -> None:
+    trainer = trainer_for(args)
     config, estimate, steps = trainer.config, trainer.objective.estimate, count()
     matrix = torch.randn(2048, 2048)
     if trainer.progress.choices["precision"] == "bf16":
@@ -68,9 +75,7 @@ def kernel(args: argparse.Namespace) -> None:
     """A recipe's steps with the C kernel, against the eager ones that every other machine takes."""
 
     def stepper(uses_kernel: bool) -> Callable[[], object]:
-        overrides = [f"data.source={args.data}", f"runtime.kernel={uses_kernel}", *args.overrides]
-        with tempfile.TemporaryDirectory() as output:
-            trainer, steps = prepare(load_config(args.name, overrides), Path(output)), count()
+        trainer, steps = trainer_for(args, f"runtime.kernel={uses_kernel}"), count()
         if trainer.progress.choices.get("kernel") != uses_kernel:
             raise SystemExit("The kernel does not apply to this recipe on this machine")
         return lambda: trainer.step(next(steps))
@@ -78,6 +83,41 @@ def kernel(args: argparse.Namespace) -> None:
     fast, eager = alternating(stepper(True), stepper(False), rounds=args.rounds)
     images = load_config(args.name, args.overrides).batch_size
     print(f"{args.name}: {images / fast:.0f} against {images / eager:.0f} images/s, {eager / fast:.2f} x")
+
+
+class Operations(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.count += 1
+        return operation(*args, **(kwargs or {}))
+
+
+def operations(args: argparse.Namespace) -> None:
+    """What an eager step dispatches, views included."""
+    trainer = trainer_for(args, "runtime.kernel=false", "runtime.compile=false", "runtime.graph=false")
+    trainer.step(0)
+    with Operations() as step:
+        trainer.step(1)
+    with Operations() as estimate:
+        trainer.objective.estimate(trainer.config.estimate.iterations)[1].sum().backward()
+    print(f"{args.name}: {step.count:,} operations a step, {estimate.count:,} for the estimate alone")
+
+
+def gpu(args: argparse.Namespace) -> None:
+    """A recipe's steps on CUDA: eager, as a graph, and compiled as well."""
+
+    def stepper(graph: bool, compiled: bool) -> Callable[[], object]:
+        trainer, steps = trainer_for(args, f"runtime.graph={graph}", f"runtime.compile={compiled}"), count()
+        return lambda: float(sum(trainer.step(next(steps)) for _ in range(burst)))
+
+    if not torch.cuda.is_available():
+        raise SystemExit("This needs a CUDA device")
+    burst, ways = 10, {"eager": (False, False), "graph": (True, False), "compiled graph": (True, True)}
+    seconds = alternating(*(stepper(*way) for way in ways.values()), rounds=args.rounds)
+    images = burst * load_config(args.name, args.overrides).batch_size
+    for way, took in zip(ways, seconds, strict=True):
+        print(f"{args.name}, {way}: {images / took:,.0f} images/s, {seconds[0] / took:.1f} x")
 
 
 def models_to_prove(args: argparse.Namespace) -> tuple[Any, CompactLipShiFT | None]:
@@ -163,6 +203,8 @@ def main() -> None:
     measurements = {
         "training": training,
         "kernel": kernel,
+        "operations": operations,
+        "gpu": gpu,
         "proof": proof,
         "predictor": predictor,
         "scaling": scaling,

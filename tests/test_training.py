@@ -270,8 +270,8 @@ def test_a_cpu_compiles_only_long_runs_on_matrix_units(monkeypatch, matrix_units
 @pytest.mark.parametrize(("share", "mild_steps"), [(0, 0), (0.25, 2), (1, 8)])
 def test_a_mild_finish_covers_the_last_steps(tmp_path, monkeypatch, share, mild_steps):
     trainer, asked = tiny_trainer("lipshiftv2_pico", tmp_path, "max_steps=8", f"data.mild_finish={share}"), []
-    batch = trainer.batches.batch
-    monkeypatch.setattr(trainer.batches, "batch", lambda step, mild: asked.append(mild) or batch(step, mild))
+    draw = trainer.batches.draw
+    monkeypatch.setattr(trainer.batches, "draw", lambda step, mild: asked.append(mild) or draw(step, mild))
     trainer.fit()
     assert asked == [False] * (8 - mild_steps) + [True] * mild_steps
 

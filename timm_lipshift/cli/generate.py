@@ -34,6 +34,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="in place of --steps. With few steps, 650,400,200,60 is far better than even spacing",
     )
     parser.add_argument("--bfloat16", action="store_true", help="faster on hardware that has the type")
+    parser.add_argument("--compile", action="store_true", help="faster on a GPU, after a minute or two")
 
 
 def timesteps(text: str) -> list[int]:

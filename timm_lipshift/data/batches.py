@@ -6,11 +6,13 @@ import numpy as np
 import torch
 
 from ..errors import InputError
-from .augmentation import crop_and_flip, erase_squares, jitter_colours
+from .augmentation import Draw, augmented
 from .generated import GeneratedSet
 from .image_set import ImageSet
-from .memory import fits_on
+from .memory import fits_on, sent_to
 from .randomness import Purpose, check_seed, generator
+
+_Source = tuple[torch.Tensor, torch.Tensor] | GeneratedSet
 
 
 class Batches:
@@ -18,6 +20,7 @@ class Batches:
 
     `batch_size` counts real and generated images over all ranks. `generated_ratio` is generated images
     per real one, rounded to whole images. `steps_per_epoch` batches make one pass over the real images.
+    `cutmix` and `mixup` are the shares of the images that get up to half of another pasted or blended in.
     """
 
     def __init__(
@@ -30,6 +33,8 @@ class Batches:
         flip: bool = False,
         jitter: float = 0.0,
         erase: int = 0,
+        cutmix: float = 0.0,
+        mixup: float = 0.0,
         generated: GeneratedSet | None = None,
         generated_ratio: float = 3.0,
         device: str | torch.device = "cpu",
@@ -44,13 +49,20 @@ class Batches:
             raise InputError(
                 f"jitter ({jitter}) must lie in [0, 1), and erase ({erase}) be below the images' side."
             )
-        self._jitter, self._erase = jitter, erase
+        if not (cutmix >= 0 and mixup >= 0 and cutmix + mixup <= 1):
+            raise InputError(
+                f"cutmix ({cutmix}) and mixup ({mixup}) must be shares that add up to at most 1."
+            )
+        self._jitter, self._erase, self._cutmix, self._mixup = jitter, erase, cutmix, mixup
         self._device = torch.device(device)
         # A set that is too large for the device stays where it is, and each batch is sent on its own.
-        self._is_resident = fits_on(self._device, real.images.nbytes)
-        home = self._device if self._is_resident else real.images.device
-        self._images, self._labels = real.images.to(home), real.labels.to(home)
-        self._generated = generated
+        home = self._device if fits_on(self._device, real.images.nbytes) else real.images.device
+        self._real = real.images.to(home), real.labels.to(home)
+        self._generated: _Source | None = generated
+        size = len(generated or ()) * real.images[0].nbytes
+        if generated and self._device.type == "cuda" and fits_on(self._device, size):
+            images, labels = generated.take(np.arange(len(generated)))
+            self._generated = images.to(self._device), labels.to(self._device)
         self._real_count = batch_size if generated is None else _real_count(batch_size, generated_ratio)
         self._real_order = _ShuffledPasses(len(real), seed, Purpose.REAL_ORDER)
         self._generated_order = _ShuffledPasses(len(generated or ()), seed, Purpose.GENERATED_ORDER)
@@ -61,57 +73,78 @@ class Batches:
     def batch(self, step: int, mild: bool = False) -> tuple[torch.Tensor, torch.Tensor]:
         """This rank's float32 images in [0, 1] (NCHW, channels-last) and int64 labels, on the device.
 
-        A `mild` batch is cropped by at most one pixel, and has no jitter or erasure.
+        A `mild` batch is cropped by at most one pixel, and has no mixing, jitter or erasure.
         """
+        draw = self.draw(step, mild)
+        return augmented(draw), draw.labels
+
+    def draw(self, step: int, mild: bool = False) -> Draw:
+        """Do the host's part of `batch`. Every rank draws for all, so that their number changes nothing."""
         if step < 0:
             raise InputError(f"The step must be 0 or more, not {step}.")
-        is_real = self._slots < self._real_count
-        images, labels = self._draw_real(step, self._slots[is_real])
-        if not is_real.all():
-            more_images, more_labels = self._draw_generated(step, self._slots[~is_real] - self._real_count)
-            images, labels = torch.cat([images, more_images]), torch.cat([labels, more_labels])
+        draw = Draw(*self._images_at(step))
         if self._crop_padding or self._flip:
-            images = self._augment(images, step, min(1, self._crop_padding) if mild else self._crop_padding)
+            draw = self._with_crops(draw, step, min(1, self._crop_padding) if mild else self._crop_padding)
+        if (self._cutmix or self._mixup) and not mild:
+            draw = self._with_partners(draw, step)
         if (self._jitter or self._erase) and not mild:
-            return self._repaint(images / 255, step).contiguous(memory_format=torch.channels_last), labels
-        return images.to(torch.float32, memory_format=torch.channels_last).div_(255), labels
+            draw = self._with_repainting(draw, step)
+        return draw
 
-    def _draw_real(self, step: int, slots: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
+    def _images_at(self, step: int) -> tuple[torch.Tensor, torch.Tensor]:
+        is_real, count = self._slots < self._real_count, len(self._real[1])
         epoch, step_in_epoch = divmod(step, self.steps_per_epoch)
-        positions = (step_in_epoch * self._real_count + slots) % len(self._labels)
-        rows = self._real_order.at(epoch * len(self._labels) + positions)
-        index = self._send(rows) if self._is_resident else torch.as_tensor(rows, device=self._images.device)
-        images, labels = self._images.index_select(0, index), self._labels.index_select(0, index)
-        return self._send(images), self._send(labels)
-
-    def _draw_generated(self, step: int, slots: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
+        positions = (step_in_epoch * self._real_count + self._slots[is_real]) % count
+        images, labels = self._take(self._real, self._real_order.at(epoch * count + positions))
+        if is_real.all():
+            return images, labels
         assert self._generated is not None
-        positions = step * (self._batch_size - self._real_count) + slots
-        images, labels = self._generated.take(self._generated_order.at(positions))
-        return self._send(images), self._send(labels)
+        positions = step * (self._batch_size - self._real_count) + self._slots[~is_real] - self._real_count
+        more_images, more_labels = self._take(self._generated, self._generated_order.at(positions))
+        return torch.cat([images, more_images]), torch.cat([labels, more_labels])
 
-    def _augment(self, images: torch.Tensor, step: int, padding: int) -> torch.Tensor:
-        # Every rank draws for the whole batch, so that the number of ranks changes nothing.
+    def _take(self, source: _Source, rows: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
+        if isinstance(source, GeneratedSet):
+            images, labels = source.take(rows)
+        else:
+            index = sent_to(source[0].device, torch.from_numpy(rows))
+            images, labels = source[0].index_select(0, index), source[1].index_select(0, index)
+        return sent_to(self._device, images), sent_to(self._device, labels)
+
+    def _with_crops(self, draw: Draw, step: int, padding: int) -> Draw:
         rng = generator(self._seed, Purpose.AUGMENTATION, step)
         shifts = rng.integers(-padding, padding, (self._batch_size, 2), endpoint=True)
         flips = (rng.random(self._batch_size) < 0.5) & self._flip
-        return crop_and_flip(images, self._send(shifts[self._slots]), self._send(flips[self._slots]))
+        return draw._replace(shifts=self._own(shifts), flips=self._own(flips))
 
-    def _repaint(self, images: torch.Tensor, step: int) -> torch.Tensor:
+    def _with_partners(self, draw: Draw, step: int) -> Draw:
+        """The chance of taking the partner's label is the share that it shows, so any loss will do."""
+        rng, sides = generator(self._seed, Purpose.MIXING, step), np.array(draw.images.shape[2:])
+        kind, share, toss = rng.random((3, self._batch_size, 1))
+        is_cut, is_blend = kind < self._cutmix, 1 - kind <= self._mixup
+        lengths = np.where(is_cut, np.round(sides * np.sqrt(share / 2)), sides)
+        corners = np.floor(rng.random((self._batch_size, 2)) * (sides - lengths + 1))
+        opacity = np.where(is_cut, 1, is_blend * share / 2)
+        shown = opacity * (lengths / sides).prod(1, keepdims=True)
+        partners, labels = self._images_at(step + 1)
+        return draw._replace(
+            labels=torch.where(self._own((toss < shown)[:, 0]), labels, draw.labels),
+            partners=partners,
+            patches=self._own(np.hstack([corners, corners + lengths, opacity]).astype(np.float32)),
+        )
+
+    def _with_repainting(self, draw: Draw, step: int) -> Draw:
         rng = generator(self._seed, Purpose.REPAINTING, step)
         factors = rng.uniform(1 - self._jitter, 1 + self._jitter, (self._batch_size, 3))
         # A square may hang over the edge, so that every pixel is as likely to be erased.
-        corners = rng.integers(1 - self._erase, images.shape[2:], (self._batch_size, 2))
-        if self._jitter:
-            images = jitter_colours(images, self._send(factors[self._slots]))
-        return erase_squares(images, self._send(corners[self._slots]), self._erase) if self._erase else images
+        corners = rng.integers(1 - self._erase, draw.images.shape[2:], (self._batch_size, 2))
+        return draw._replace(
+            factors=self._own(factors.astype(np.float32)) if self._jitter else None,
+            erasures=self._own(np.hstack([corners, corners + self._erase])) if self._erase else None,
+        )
 
-    def _send(self, values: np.ndarray | torch.Tensor) -> torch.Tensor:
-        tensor = torch.as_tensor(values)
-        # Only a copy from pinned memory leaves the host free.
-        if self._device.type == "cuda" and tensor.is_cpu:
-            return tensor.pin_memory().to(self._device, non_blocking=True)
-        return tensor.to(self._device)
+    def _own(self, values: np.ndarray) -> torch.Tensor:
+        return sent_to(self._device, torch.from_numpy(values[self._slots]))
 
 
 class _ShuffledPasses:

@@ -1,4 +1,4 @@
-"""How much memory a set of real images may take."""
+"""How much memory a set of images may take, and the way onto a device."""
 
 import math
 import os
@@ -32,6 +32,13 @@ def host_memory() -> float:
         with suppress(OSError, ValueError):  # Absent, or "max".
             total = min(total, int(Path(path).read_text()))
     return total / int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
+
+
+def sent_to(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:
+    # Only a copy from pinned memory leaves the host free.
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
 
 
 def fits_on(device: torch.device, size: int) -> bool:

@@ -17,6 +17,7 @@ class Purpose(IntEnum):
     GENERATED_ORDER = 5
     AUGMENTATION = 6
     REPAINTING = 7
+    MIXING = 8
 
 
 def check_seed(seed: int) -> None:

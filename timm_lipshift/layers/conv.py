@@ -51,6 +51,18 @@ def kernel_bound(kernel: Enclosure, size: Size) -> tuple[float, str]:
     return convolution_bound(kernel, size[1], size[2])
 
 
+@torch.jit.unused
+def _convolves_image_by_image(x: Tensor) -> bool:
+    return x.is_cuda and not torch.backends.cudnn.enabled
+
+
+@torch.jit.unused
+def conv3x3_as_product(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """The same terms as a zero-padded convolution, summed in one matrix product for the whole batch."""
+    patches = F.pad(x.permute(0, 2, 3, 1), (0, 0, 1, 1, 1, 1)).unfold(1, 3, 1).unfold(2, 3, 1)
+    return F.linear(patches.flatten(3), weight.flatten(1), bias).permute(0, 3, 1, 2)
+
+
 @provable
 @register_notrace_module
 class PatchConv(LipschitzLayer):
@@ -165,6 +177,8 @@ class LiResConv(LipschitzLayer):
     def forward(self, x: Tensor) -> Tensor:
         if self.training and fused.applies(x) and winograd.pays(x):
             mixed = winograd.conv3x3(x, self.weight) + self.bias[:, None, None]
+        elif fused.applies(x) and _convolves_image_by_image(x):
+            mixed = conv3x3_as_product(x, self.weight, self.bias)
         else:
             mixed = F.conv2d(x, self.weight, self.bias, padding=1)
         return torch.addcmul(x, self.scale[:, None, None], mixed)

@@ -17,6 +17,7 @@ from ..layers.base import Size
 from ..layers.head import MarginBounds
 
 PIXELS_PER_CHUNK = 128 * 32 * 32
+_GPU_CHUNKS = 8  # a GPU needs filling, and has no cache to stay in
 _LOGITS_PER_CHUNK = 2**21
 
 
@@ -80,6 +81,7 @@ class Certifier:
     def __call__(self, pixels: Tensor, watch: Callable[[], None] | None = None) -> tuple[Tensor, Tensor]:
         """Give labels and radii, on the CPU. `watch` is called after each layer that rounds."""
         by_pixels = PIXELS_PER_CHUNK // (pixels.shape[2] * pixels.shape[3] * (2 if self.exact else 1))
+        by_pixels *= _GPU_CHUNKS if pixels.is_cuda else 1
         count = max(1, min(by_pixels, _LOGITS_PER_CHUNK // self.sizes[-1][0]))
         results = [self.radii(*self._run_at_any_scale(chunk, watch)) for chunk in pixels.split(count)]
         labels, radii = zip(*results, strict=True)

@@ -94,6 +94,8 @@ class DataConfig(Section):
     flip: bool = False
     jitter: Rate = 0.0
     erase: Whole = 0
+    cutmix: Share = 0.0
+    mixup: Share = 0.0
     mild_finish: Share = 0.0
     generated: Text | None = None
     generated_count: Count | None = None
@@ -107,6 +109,7 @@ class LossConfig(Section):
     eps_multiple: NonNegative = 1.0
     eps_ramp: Share = 2 / 3
     trades_weight: NonNegative = 1.0
+    focus: NonNegative = 0.0
 
 
 class OptimizerConfig(Section):
@@ -135,6 +138,8 @@ class RuntimeConfig(Section):
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     compile: Literal["auto"] | bool = "auto"
     kernel: bool = True
+    graph: bool = True
+    deterministic: bool = False
     threads: Few | None = None
 
 
@@ -152,6 +157,7 @@ class TrainConfig(Section):
     batch_size: Batch = 128
     accumulation: Batch = 1
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    validate_every: Count = 1
     prove_every: Whole = 0
     checkpoint_seconds: NonNegative | None = None
     log_with: Annotated[list[Text], BeforeValidator(_list)] = []
@@ -162,6 +168,10 @@ class TrainConfig(Section):
             raise ValueError(f"accumulation ({self.accumulation}) must divide batch_size ({self.batch_size})")
         if self.model.form == "dense" and (self.model.compact_widths or self.model.compact_depths):
             raise ValueError("model.compact_widths and model.compact_depths need model.form=compact")
+        if self.data.cutmix + self.data.mixup > 1:
+            raise ValueError(
+                "data.cutmix and data.mixup are shares of the images, and must not add up past 1"
+            )
         if self.data.generated_count and not self.data.generated:
             raise ValueError(
                 "this recipe mixes in generated images: name them with --generated PATH, "

@@ -15,7 +15,7 @@ from ..layers import BatchCenter, CenterNorm, ChannelCenter, MaxMin, PartialAbs,
 from ..models import CertifiedModel
 from ..models.inference import strict_inference
 from ..models.lipshift import Block, PatchEmbed, PatchMerge
-from .power_iteration import PowerIteration
+from .power_iteration import PowerIteration, SingularVectors, estimate_norms
 
 _CONSTANT = (BatchCenter, ChannelCenter, MaxMin, PartialAbs, PixelNorm, Shift)
 _WARM_UP_ITERATIONS = 8
@@ -52,13 +52,16 @@ class LipschitzEstimate(nn.Module):
         like, fixed = next(model.parameters()), set(orthogonal)
         self.linear, self.branches = nn.ModuleList(), nn.ModuleList()
         self.constant = 1.0
-        self._head_matrix = partial(head_matrix, model)
+        self._by_size: dict[tuple[int, int, int], _Branches] = {}
+        self._head_matrix, self._like = partial(head_matrix, model), partial(_first_weight, model)
         x = like.new_zeros(1, model.in_chans, *model.img_size)
         with strict_inference(model, like.device):
             for name, layer in model.trunk_steps():
                 channels, height, width = x.shape[1:]
                 if isinstance(layer, Block):
-                    self.branches.append(_branch_iteration(layer, vectors, channels, height, width))
+                    if (size := (channels, height, width)) not in self._by_size:
+                        self._by_size[size] = _Branches(*size, like)
+                    self.branches.append(self._by_size[size].add(layer, vectors))
                 elif isinstance(layer, _CONSTANT):
                     self.constant *= layer.lipschitz_constant((channels, height, width))
                 elif isinstance(layer, PatchConv | PatchEmbed | PatchMerge):
@@ -81,13 +84,17 @@ class LipschitzEstimate(nn.Module):
 
     def by_rows(self, iterations: int = 1) -> tuple[Tensor, MarginRows]:
         """Estimate the same, at a cost that grows with K and not its square. The losses take either form."""
-        head = self._head_matrix()
-        trunk = head.new_full((), self.constant)
+        trunk = self.trunk(iterations)
+        return trunk, MarginRows(self._head_matrix(), trunk)
+
+    def trunk(self, iterations: int = 1) -> Tensor:
+        """Estimate the constant of the pooled features alone."""
+        trunk = self._like().new_full((), self.constant)
         for norm in self.linear:
             trunk = trunk * norm(iterations)
-        for norm in self.branches:
-            trunk = trunk * (1 + norm(iterations))
-        return trunk, MarginRows(head, trunk)
+        for branches in self._by_size.values():  # the backward pass of `prod` would wait for the device
+            trunk = trunk * branches.norms(iterations).log1p().sum().exp()
+        return trunk
 
     def head_norm(self) -> Tensor:
         """Give the factor between the features' constant and the logits'."""
@@ -103,30 +110,53 @@ def head_matrix(model: CertifiedModel) -> Tensor:
     return rows
 
 
-def _branch_iteration(block: Block, vectors: int, channels: int, height: int, width: int) -> PowerIteration:
-    if convolution_method(channels, height, width) == "banded":
-        shape = (min(vectors, channels * height * width), channels, height, width)
-        return PowerIteration(partial(_branch_on_map, block), shape)
-    angles = tap_angles(height + 1, width + 1)
-    cos, sin = angles.cos(), angles.sin()
-    rotations = torch.stack([torch.stack([cos, -sin], 1), torch.stack([sin, cos], 1)], 1)
-    operator = partial(_branch_by_frequency, block, rotations.to(block.scale))
-    return PowerIteration(operator, (len(angles), channels, 2, 1), independent=True)
+def _first_weight(model: CertifiedModel) -> Tensor:
+    return next(model.parameters())
 
 
-def _branch_on_map(block: Block, x: Tensor) -> Tensor:
-    centred = block.norm.linear_part(x)
-    return _branch(block, centred.flatten(2).mT, F.unfold(centred, 3, padding=1).mT)
+class _Branches:
+    """The linear parts of blocks that have one width and one map, as one operator on stacks."""
 
+    def __init__(self, channels: int, height: int, width: int, like: Tensor) -> None:
+        self.size, self.rotations = (channels, height, width), None
+        self.blocks, self.tracked = list[Block](), list[SingularVectors]()
+        if convolution_method(channels, height, width) != "banded":
+            angles = tap_angles(height + 1, width + 1)
+            cos, sin = angles.cos(), angles.sin()
+            rotations = torch.stack([torch.stack([cos, -sin], 1), torch.stack([sin, cos], 1)], 1)
+            self.rotations = rotations.to(like.dtype)
 
-def _branch_by_frequency(block: Block, rotations: Tensor, x: Tensor) -> Tensor:
-    """Each item is one frequency's real and imaginary parts. Moving by a tap rotates the two."""
-    centred = block.norm.linear_part(x).flatten(2).mT
-    patches = torch.einsum("fic,foit->foct", centred, rotations)
-    return _branch(block, centred, patches.flatten(2))
+    def add(self, block: Block, vectors: int) -> SingularVectors:
+        self.blocks.append(block)
+        self.tracked.append(
+            SingularVectors((min(vectors, math.prod(self.size)), *self.size))
+            if self.rotations is None
+            else SingularVectors((len(self.rotations), self.size[0], 2, 1), independent=True)
+        )
+        return self.tracked[-1]
 
+    def norms(self, iterations: int) -> Tensor:
+        channels = self.size[0]
+        gain, kernel, conv_scale, scale = (
+            torch.stack([block.get_parameter(name) for block in self.blocks])
+            for name in ("norm.weight", "conv.weight", "conv.scale", "scale")
+        )
+        gain = gain[:, None, :, None, None] * (channels / (channels - 1))
+        pair_scale = torch.maximum(*scale.abs().chunk(2, 1)).repeat(1, 2)
 
-def _branch(block: Block, centre: Tensor, patches: Tensor) -> Tensor:
-    """One product with the stored kernel: forming the fused one would cost many passes over the weights."""
-    mixed = F.linear(patches.contiguous(), block.conv.weight.flatten(1))
-    return torch.addcmul(centre, block.conv.scale, mixed) * block.pair_scale()
+        def operator(x: Tensor) -> Tensor:
+            """One product with the stored kernels: fusing them would cost many passes over the weights."""
+            centred = (x - x.mean(2, keepdim=True)) * gain
+            mixed = kernel.flatten(2) @ self._patches(centred).transpose(1, 2).flatten(2)
+            y = torch.addcmul(centred.transpose(1, 2).flatten(2), conv_scale[:, :, None], mixed)
+            return (y * pair_scale[:, :, None]).unflatten(2, (x.shape[1], -1)).transpose(1, 2)
+
+        return estimate_norms(self.tracked, operator, iterations)
+
+    def _patches(self, x: Tensor) -> Tensor:
+        """Give [blocks, items, channels x taps, positions]."""
+        if self.rotations is None:
+            return F.unfold(x.flatten(0, 1), 3, padding=1).unflatten(0, x.shape[:2])
+        self.rotations = self.rotations.to(x)
+        # Each item is one frequency's real and imaginary parts. Moving by a tap rotates the two.
+        return torch.einsum("bfci,foit->bfcto", x[..., 0], self.rotations).flatten(2, 3)

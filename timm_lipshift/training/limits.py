@@ -66,7 +66,7 @@ def _convolutions(model: CertifiedModel, stage: int) -> int:
 
 def _check_memory(config: TrainConfig, sketch: CertifiedModel, processes: int) -> None:
     """The count errs low, so that no run that fits is refused."""
-    on_cpu = runtime.device_type() == "cpu"
+    on_cpu = runtime.device_type() != "cuda"  # MPS shares the host's memory
     memory = host_memory() if on_cpu else torch.cuda.get_device_properties().total_memory
     has = f"and this {'machine' if on_cpu else 'GPU'} has {memory / 1e9:,.1f} GB for each process"
     weights = sum(weight.numel() for weight in sketch.parameters())

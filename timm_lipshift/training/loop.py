@@ -3,20 +3,25 @@
 import math
 import sys
 import time
+from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+from torch.optim.swa_utils import AveragedModel
 from tqdm.auto import tqdm
 
 from ..data import Batches, GeneratedSet, Splits
+from ..data.augmentation import Draw, augmented
+from ..data.memory import sent_to
 from ..errors import DivergenceError
 from ..models import CertifiedModel
 from . import checkpoint, health, kernel, runtime
 from .checkpoint import Progress
 from .config import TrainConfig
+from .cuda_graph import Replayed
 from .objective import Objective
 from .optimizer import build_optimizer
 from .schedules import eps_share, lr_share
@@ -57,6 +62,8 @@ class Trainer:
             flip=config.data.flip,
             jitter=config.data.jitter,
             erase=config.data.erase,
+            cutmix=config.data.cutmix,
+            mixup=config.data.mixup,
             generated=generated,
             generated_ratio=config.data.generated_ratio,
             device=accelerator.device,
@@ -69,35 +76,24 @@ class Trainer:
         dtype = torch.bfloat16 if progress.choices["precision"] == "bf16" else torch.float32
         scales = progress.origin.get("scales") if progress.origin else None
         optimizer = build_optimizer(model, config.optimizer, dtype, scales)
-        decay = config.optimizer.average_decay
-        self.average = (
-            AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(decay), use_buffers=True)
-            if decay
-            else None
-        )
+        self.average = AveragedModel(model) if config.optimizer.average_decay else None
         self.state = nn.ModuleDict({"objective": self.objective, "average": self.average or nn.Identity()})
         if restore or progress.step:
             checkpoint.restore(output, self.state, optimizer)
             if accelerator.scaler and progress.scaler:
                 accelerator.scaler.load_state_dict(progress.scaler)
-        if progress.choices["compile"] and progress.step < self.total_steps:
-            with self._whole_batch.applied():
-                compiled = runtime.compiled_or_eager(model, self._parts(0)[0][0], accelerator)
-            compiled = compiled if all(team.gather(compiled is not None)) else None
-            self.objective.features = compiled or self.objective.features
-            progress.choices["compile"] = compiled is not None
-        if progress.choices.get("kernel") and progress.step < self.total_steps:
-            fused = None if progress.choices["compile"] else kernel.fused_features(model, dtype)
-            fused = fused if all(team.gather(fused is not None)) else None
-            self.objective.features = fused or self.objective.features
-            progress.choices["kernel"] = fused is not None
+        self._augmented: Callable[[Draw], Tensor] = augmented
+        self._update: Callable[..., Tensor] = self._update_eagerly
+        if progress.step < self.total_steps:
+            self._speed_up(dtype)
         self.prepared, self.optimizer = accelerator.prepare(self.objective, optimizer)
         if team.size > 2:
             # DDP regroups the gradients after its first pass, which changes the order of sums of three
             # or more. A dry pass lets a resumed run add as the unbroken one does.
             with self._whole_batch.applied(), runtime.dry_run(self.objective):
-                self.prepared(*self._parts(0)[0], config.eps).backward()
-        self._loss_sum = torch.tensor(progress.loss_sum, dtype=torch.float64, device=accelerator.device)
+                self.prepared(*self._parts(self.batches.draw(0))[0], config.eps).backward()
+        widest = torch.float32 if accelerator.device.type == "mps" else torch.float64
+        self._loss_sum = torch.tensor(progress.loss_sum, dtype=widest, device=accelerator.device)
         self._clock = self._saved_at = time.monotonic()
         self._saved_step, self._save_took = progress.step, 0.0
 
@@ -110,13 +106,14 @@ class Trainer:
         progress, total, quiet = self.progress, self.total_steps, not self.team.is_main
         interval = 0.5 if sys.stderr.isatty() else 30
         bar = tqdm(total=total, initial=progress.step, unit="step", disable=quiet, mininterval=interval)
+        between_validations = self.config.validate_every * self.batches.steps_per_epoch
         self._clock = time.monotonic()
         with bar, stopping_later() as stop:
             while progress.step < total:
                 self._loss_sum += self.step(progress.step)
                 progress.step += 1
                 bar.update()
-                if progress.step % self.batches.steps_per_epoch == 0 or progress.step == total:
+                if progress.step % between_validations == 0 or progress.step == total:
                     self._checkpoint(ends_epoch=True)
                 # A signal may reach one process only, and their clocks differ.
                 signal, due = self.team.highest(stop.signal, self._save_is_due())
@@ -128,14 +125,24 @@ class Trainer:
             raise Stopped(stop.signal)
 
     def step(self, step: int) -> Tensor:
-        """Update the weights once. Nothing here waits for the device."""
-        config, accelerator, done = self.config, self.accelerator, step / self.total_steps
-        _seed_dropout(hash((config.seed, step, 0)), accelerator.device)
+        """Update the weights once. Nothing here waits for the device, but fp16's check for overflow."""
+        config, device, done = self.config, self.accelerator.device, step / self.total_steps
+        _seed_dropout(hash((config.seed, step, 0)), device)
         eps = config.eps * config.loss.eps_multiple * eps_share(done, config.loss.eps_ramp)
+        schedule: Any = (eps, lr_share(done, config.optimizer))
+        if device.type == "cuda":  # a graph, captured or compiled, would freeze plain numbers
+            schedule = sent_to(device, torch.tensor(schedule, dtype=torch.float32, device="cpu"))
+        mild = self.total_steps - step <= config.data.mild_finish * self.total_steps
+        loss = self._update(*schedule, *self.batches.draw(step, mild))
+        if self.average and not self.optimizer.step_was_skipped:
+            _follow(self.average, self.objective.model, config.optimizer.average_decay)
+        return loss
+
+    def _update_eagerly(self, eps: Tensor | float, rate: Tensor | float, *draw: Any) -> Tensor:
+        config, accelerator, losses = self.config, self.accelerator, []
         for group in self.optimizer.param_groups:
-            group["lr"] = group["peak_lr"] * lr_share(done, config.optimizer)
-        losses = []
-        for part, (images, labels) in enumerate(self._parts(step), 1):
+            group["lr"] = group["peak_lr"] * rate
+        for part, (images, labels) in enumerate(self._parts(Draw(*draw)), 1):
             reduction = nullcontext() if part == config.accumulation else accelerator.no_sync(self.prepared)
             with reduction, self._whole_batch.applied():
                 loss = self.prepared(images, labels, eps) / config.accumulation
@@ -146,9 +153,33 @@ class Trainer:
             accelerator.clip_grad_norm_(self.objective.parameters(), config.optimizer.clip)
         self.optimizer.step()
         self.optimizer.zero_grad()
-        if self.average:
-            self.average.update_parameters(self.objective.model)
         return torch.stack(losses).sum()
+
+    def _speed_up(self, dtype: torch.dtype) -> None:
+        """Take each faster path that the run asks for and that every process has, and record which."""
+        choices, team, objective = self.progress.choices, self.team, self.objective
+        device = self.accelerator.device.type
+        if choices["compile"]:
+            trial = self._parts(self.batches.draw(0))[0][0]
+            with self._whole_batch.applied():
+                compiled = runtime.compiled_or_eager(objective.model, trial, self.accelerator)
+            choices["compile"] = all(team.gather(compiled is not None))
+            if compiled and choices["compile"]:
+                objective.features = compiled
+            if choices["compile"] and device == "cuda":  # where many small operations cost most
+                objective.loss = torch.compile(objective.loss, dynamic=False)
+                self._augmented = torch.compile(augmented, dynamic=False)
+        if choices.get("kernel"):
+            applies = device == "cpu" and not choices["compile"]
+            fused = kernel.fused_features(objective.model, dtype) if applies else None
+            choices["kernel"] = all(team.gather(fused is not None))
+            if fused and choices["kernel"]:
+                objective.features = fused
+        # Loss scaling asks the host at each step, and DDP's buckets are not made for capture.
+        can_capture = device == "cuda" and team.size == 1 and not self.accelerator.scaler
+        choices["graph"] = self.config.runtime.graph and can_capture
+        if choices["graph"]:
+            self._update = Replayed(self._update_eagerly)
 
     def save(self) -> None:
         started, scaler = time.monotonic(), self.accelerator.scaler
@@ -157,10 +188,9 @@ class Trainer:
         self._saved_at = time.monotonic()
         self._save_took = self._saved_at - started
 
-    def _parts(self, step: int) -> list[tuple[Tensor, Tensor]]:
+    def _parts(self, draw: Draw) -> list[tuple[Tensor, Tensor]]:
         """Split a batch by stride, so that each part mixes real and generated images alike."""
-        mild = self.total_steps - step <= self.config.data.mild_finish * self.total_steps
-        (images, labels), count = self.batches.batch(step, mild), self.config.accumulation
+        images, labels, count = self._augmented(draw), draw.labels, self.config.accumulation
         first, layout = count * (self.team.rank % self._dealers), torch.channels_last
         strides = [slice(first + part, None, count * self._dealers) for part in range(count)]
         return [(images[rows].contiguous(memory_format=layout), labels[rows]) for rows in strides]
@@ -186,7 +216,8 @@ class Trainer:
                     f"{health.lower_rates(self.config)}, or in runtime.precision=fp32"
                 )
             if self.team.is_main and ends_epoch:
-                self._end_epoch(epoch, loss_sum / (progress.step - (epoch - 1) * per_epoch))
+                validated = progress.history[-1]["epoch"] if progress.history else 0
+                self._end_epoch(epoch, loss_sum / (progress.step - validated * per_epoch))
             elif self.team.is_main:
                 self.save()
         self._saved_step, self._clock = progress.step, time.monotonic()
@@ -208,6 +239,18 @@ class Trainer:
         self.accelerator.log(tracker_values(figures), step=progress.step)
 
 
+@torch.no_grad()
+def _follow(average: AveragedModel, model: nn.Module, decay: float) -> None:
+    """`update_parameters` would wait for the device, to send it the count."""
+    averaged, live = ([*each.parameters(), *each.buffers()] for each in (average.module, model))
+    torch._foreach_lerp_(averaged, live, 1 - decay if average.n_averaged else 1.0)
+    average.n_averaged += 1
+
+
 def _seed_dropout(seed: int, device: torch.device) -> None:
-    generator = torch.cuda.default_generators[device.index or 0] if device.type == "cuda" else None
-    (generator or torch.default_generator).manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(seed)
+    elif device.type == "mps":
+        torch.mps.manual_seed(seed)
+    else:
+        torch.default_generator.manual_seed(seed)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ..models import CertifiedModel
 from .config import LossConfig, TrainConfig
-from .estimate import LipschitzEstimate, MarginRows
+from .estimate import LipschitzEstimate, MarginRows, head_matrix
 from .losses import emma_loss, margin_loss, trades_loss
 from .optimizer import orthogonal_weights
 
@@ -20,18 +20,20 @@ class Objective(nn.Module):
             model, config.estimate.vectors, orthogonal_weights(model, config.optimizer)
         )
         self.features: Callable[..., Tensor] = model.forward_features
+        self.loss: Callable[..., Tensor] = self._loss
 
-    def forward(self, images: Tensor, labels: Tensor, eps: float) -> Tensor:
+    def forward(self, images: Tensor, labels: Tensor, eps: Tensor | float) -> Tensor:
         features = self.features(images)
         # Margins are small differences of logits, which half precision would blur.
         with torch.autocast(images.device.type, enabled=False):
-            logits = self.model.forward_head(features.float())
-            trunk, margins = self.estimate.by_rows(self.config.estimate.iterations)
-            loss = self.config.loss
-            logits, margins = tempered(logits, margins, trunk, loss)
-            if loss.name == "trades":
-                return trades_loss(logits, labels, margins, eps, loss.trades_weight)
-            return (emma_loss if loss.name == "emma" else margin_loss)(logits, labels, margins, eps)
+            return self.loss(features, labels, self.estimate.trunk(self.config.estimate.iterations), eps)
+
+    def _loss(self, features: Tensor, labels: Tensor, trunk: Tensor, eps: Tensor | float) -> Tensor:
+        logits, loss = self.model.forward_head(features.float()), self.config.loss
+        logits, margins = tempered(logits, MarginRows(head_matrix(self.model), trunk), trunk, loss)
+        if loss.name == "trades":
+            return trades_loss(logits, labels, margins, eps, loss.trades_weight)
+        return (emma_loss if loss.name == "emma" else margin_loss)(logits, labels, margins, eps, loss.focus)
 
 
 def tempered(

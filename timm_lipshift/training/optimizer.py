@@ -9,7 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from ..layers import CenterNorm, NormalizedLinear, PatchConv
+from ..models.inference import strict_arithmetic
 from .config import OptimizerConfig
+from .cuda_graph import is_capturing, side_by_side
 
 # Muon's quintic (Jordan et al. 2024): it lifts small singular values fast, to between 0.7 and 1.2.
 _QUINTIC = (3.4445, -4.7750, 2.0315)
@@ -21,7 +23,8 @@ class OrthogonalAdamW(torch.optim.AdamW):
 
     Those take Nesterov momentum (the first of `betas`), projected onto the manifold's tangent space and
     orthogonalised, and then one Newton-Schulz step back. Matrices of one shape move as one batch.
-    They must start orthogonal. `direction_dtype` is the precision of the direction alone.
+    They must start orthogonal. `direction_dtype` is the precision of the direction alone: the step back is in
+    true float32, whatever TF32 and autocast are set to. For a CUDA graph, make each `lr` a tensor.
     """
 
     def __init__(
@@ -36,15 +39,19 @@ class OrthogonalAdamW(torch.optim.AdamW):
     def step(self, closure: Any = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
-        groups = self.param_groups
+        groups, rotations = self.param_groups, []
+        device = groups[0]["params"][0].device if groups[0]["params"] else torch.device("cpu")
         for group in groups:
+            group["capturable"] = is_capturing(device)  # the fused step always is, but warns if told in vain
             if group.get("orthogonal"):
                 by_shape = defaultdict(list)
                 for weight in group["params"]:
                     if weight.grad is not None:
                         by_shape[weight.shape].append(weight)
                 for weights in by_shape.values():
-                    self._rotate(weights, group["lr"], group["betas"][0])
+                    rotations.append(partial(self._rotate, weights, group["lr"], group["betas"][0]))
+        with strict_arithmetic(device):
+            side_by_side(rotations, device)
         try:
             self.param_groups = [group for group in groups if not group.get("orthogonal")]
             super().step()
@@ -52,7 +59,7 @@ class OrthogonalAdamW(torch.optim.AdamW):
             self.param_groups = groups
         return loss
 
-    def _rotate(self, weights: list[Tensor], lr: float, momentum: float) -> None:
+    def _rotate(self, weights: list[Tensor], lr: Tensor | float, momentum: float) -> None:
         for weight in weights:
             if not self.state[weight]:
                 self.state[weight] = {"step": weight.new_zeros(()), "exp_avg": torch.zeros_like(weight)}
@@ -68,7 +75,8 @@ class OrthogonalAdamW(torch.optim.AdamW):
         grad, rough_point = grad.to(self.direction_dtype), point.to(self.direction_dtype)
         overlap = grad @ rough_point.mT
         tangent = torch.baddbmm(grad, overlap + overlap.mT, rough_point, alpha=-0.5)
-        point = point.add(orthogonalized(tangent, self.direction_dtype), alpha=-lr)
+        direction = orthogonalized(tangent, self.direction_dtype)
+        point = point.addcmul(direction, -lr) if isinstance(lr, Tensor) else point.add(direction, alpha=-lr)
         point = torch.baddbmm(point, point @ point.mT, point, beta=1.5, alpha=-0.5)
         torch._foreach_copy_(weights, list((point.mT if tall else point).reshape(-1, *weights[0].shape)))
 

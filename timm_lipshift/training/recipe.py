@@ -35,7 +35,8 @@ def choose(config: TrainConfig, keep: Collection[str], source: Source | None, pr
     """Fit `config` to its data, leaving the keys in `keep` alone."""
     if not source and config.data.source in NAMES:
         return Recipe(config, read_splits(config.data))
-    device = runtime.device_type()
+    real_device = runtime.device_type()
+    device = "cuda" if real_device == "cuda" else "cpu"  # MPS gets a CPU's budgets
     chosen: dict[str, Any] = {}
 
     def settle(values: dict[str, Any]) -> TrainConfig:
@@ -68,7 +69,9 @@ def choose(config: TrainConfig, keep: Collection[str], source: Source | None, pr
         }
     )
     settings = " ".join(f"{key}={_as_override(value)}" for key, value in chosen.items())
-    notes = [f"Chosen for these images on this {device}; give any as key=value to change it:\n  {settings}"]
+    notes = [
+        f"Chosen for these images on this {real_device}; give any as key=value to change it:\n  {settings}"
+    ]
     if mirrors_matter and "data.flip" in chosen:
         notes.append("Mirrored copies of these images often look like another class.")
     return Recipe(fitted, splits, tuple(notes))

@@ -12,7 +12,9 @@ from .team import Team
 # These leave the weights alone, or are checked through the data's digest.
 _FREE = (
     "log_with",
+    "validate_every",
     "prove_every",
+    "runtime.graph",
     "checkpoint_seconds",
     "data.source",
     "data.labels",

@@ -32,7 +32,7 @@ def train(
     Ctrl-C and SIGTERM save a checkpoint, then raise a `KeyboardInterrupt`.
     """
     output, team, results = Path(output), Team(), None
-    with stopping_at_once(), ExitStack() as held:
+    with stopping_at_once(), runtime.deterministic(config.runtime.deterministic), ExitStack() as held:
         # Bad input must leave no folder behind, so a new one is locked only after the checks.
         was_used = folder.holds_run(output)
         with team.together():
@@ -136,6 +136,7 @@ def _summary(trainer: Trainer) -> list[str]:
     parameters = sum(weight.numel() for weight in trainer.model.parameters())
     head = {"kept": ", its own head", "new": ", a new head"}[origin["head"]] if origin else ""
     manner = "compiled" if choices["compile"] else "C kernel" if choices.get("kernel") else "eager"
+    manner += ", CUDA graph" * choices.get("graph", False)
     form = " in its compact form" * (config.model.form == "compact")
     return [
         f"{'Fine-tuning' if origin else 'Training'} {config.model.name}{form} "
@@ -149,6 +150,6 @@ def _summary(trainer: Trainer) -> list[str]:
         else "Flips are off: set data.flip=true if a mirror image always has the same class.",
         *[f"Crops move images by up to {data.crop_padding} pixel(s): data.crop_padding=0 turns them off."]
         * bool(data.crop_padding),
-        f"{trainer.accelerator.num_processes} x {choices['device']}, {choices['threads']} thread(s), "
-        f"{choices['precision']}, {manner}",
+        f"{trainer.accelerator.num_processes} x {runtime.device_name(trainer.accelerator.device)}, "
+        f"{choices['threads']} thread(s), {choices['precision']}, {manner}",
     ]

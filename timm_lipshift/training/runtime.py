@@ -37,10 +37,20 @@ class Choices(TypedDict):
     compile: bool
     threads: int
     kernel: NotRequired[bool]
+    graph: NotRequired[bool]
 
 
 def device_type() -> str:
-    return "cuda" if torch.cuda.is_available() and not _launcher_says_cpu() else "cpu"
+    if _launcher_says_cpu():
+        return "cpu"
+    if torch.cuda.is_available():
+        return "cuda"
+    # MPS has no backend for several processes.
+    return "mps" if torch.backends.mps.is_available() and os.environ.get("WORLD_SIZE", "1") == "1" else "cpu"
+
+
+def device_name(device: torch.device) -> str:
+    return f"cuda ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else device.type
 
 
 def precision_of(config: TrainConfig) -> Precision:
@@ -54,7 +64,9 @@ def choose(config: TrainConfig, model: CertifiedModel, images_to_see: int) -> Ch
     if compile_ == "auto":
         # On a CPU the hand-written paths, which compilation bypasses, are as fast, unless matrix units
         # leave little but element-wise work.
-        may_pay = device != "cpu" or (precision == "bf16" and torch.cpu._is_amx_tile_supported())
+        may_pay = device == "cuda" or (
+            device == "cpu" and precision == "bf16" and torch.cpu._is_amx_tile_supported()
+        )
         compile_ = may_pay and forward_flops(model) * images_to_see >= _FLOPS_WORTH_COMPILING[device]
     return Choices(
         device=device,
@@ -78,6 +90,8 @@ def start(config: TrainConfig, choices: Choices, output: Path) -> Accelerator:
     on_cpu = choices["device"] == "cpu"
     if on_cpu and choices["precision"] == "fp16":
         raise InputError("fp16 needs a GPU; on a CPU set runtime.precision to bf16 or fp32")
+    if config.runtime.deterministic:  # cuBLAS reads it on first use
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     AcceleratorState._reset_state(True)  # else a second run in this process inherits the first's precision
     accelerator = Accelerator(
         cpu=on_cpu,
@@ -129,6 +143,18 @@ def compiled_or_eager(
     return compiled
 
 
+@contextmanager
+def deterministic(enabled: bool) -> Iterator[None]:
+    if not enabled or torch.are_deterministic_algorithms_enabled():
+        yield
+        return
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
 def keep_freed_memory() -> None:
     """glibc returns each large tensor to the kernel, and faulting it in again costs a tenth of a step."""
     if platform.libc_ver()[0] == "glibc":
@@ -155,7 +181,7 @@ def best_precision(device: str) -> Precision:
         return "bf16" if launched_with == "bf16" else "fp16"
     if device == "cuda":
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
-    return "bf16" if torch.cpu._is_avx512_bf16_supported() else "fp32"
+    return "bf16" if device == "cpu" and torch.cpu._is_avx512_bf16_supported() else "fp32"
 
 
 def _launcher_says_cpu() -> bool:

@@ -4,8 +4,10 @@ import json
 import math
 import shutil
 import sys
+import time
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from datetime import timedelta
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -40,6 +42,7 @@ class Generation:
     bfloat16: bool = False
     data_labels: str | None = None
     """Where the labels of `data` are, as for `load_splits`."""
+    compile: bool = False
 
     def __post_init__(self) -> None:
         for name, least in (("count", 1), ("steps", 1), ("batch_size", 1), ("seed", 0)):
@@ -67,9 +70,13 @@ def generate(settings: Generation, output: str | Path) -> dict[str, int] | None:
     output = Path(output)
     if output.suffix != ".npz" or output.exists():
         raise InputError(f"The output must be a new file that ends in .npz; got {output}")
-    state = PartialState(cpu=not torch.cuda.is_available())
+    state = PartialState(cpu=not torch.cuda.is_available(), timeout=timedelta(hours=2))  # for downloads
     sampler = Sampler(
-        settings.diffusion, settings.timesteps or settings.steps, state.device, settings.bfloat16
+        settings.diffusion,
+        settings.timesteps or settings.steps,
+        state.device,
+        settings.bfloat16,
+        settings.compile,
     )
     labeller = Labeller(settings.labeller, settings.data, state.device, settings.data_labels)
     provenance = {
@@ -80,12 +87,12 @@ def generate(settings: Generation, output: str | Path) -> dict[str, int] | None:
         "labeller_sha256": weights_digest(labeller.model),
     }
     folder = output.with_name(f".{output.name}.chunks")
-    with state.main_process_first():
-        _claim(folder, provenance)
     sizes = settings.chunk_sizes
     paths = [folder / f"{index}.npz" for index in range(len(sizes))]
     mine = range(state.process_index, len(sizes), state.num_processes)
     missing = [index for index in mine if not paths[index].exists()]
+    with state.main_process_first():
+        _claim(folder, provenance)
     done = len(mine) - len(missing)
     for index in tqdm(
         missing, "Sampling", len(mine), initial=done, unit="batch", disable=not state.is_main_process
@@ -96,9 +103,10 @@ def generate(settings: Generation, output: str | Path) -> dict[str, int] | None:
         labels, leads = labeller(images)
         with drafting(paths[index]) as draft:
             np.savez(draft, image=images.permute(0, 2, 3, 1), label=labels, lead=leads)
-    state.wait_for_everyone()
     if not state.is_main_process:
         return None
+    while not all(path.exists() for path in paths):  # a barrier would time out after an uneven resume
+        time.sleep(1)
     kept = _gather(paths, settings.count, output, sampler.shape, labeller.classes, provenance)
     shutil.rmtree(folder)
     counts = dict(
@@ -124,7 +132,8 @@ def _claim(folder: Path, provenance: dict[str, Any]) -> None:
         with drafting(record) as draft:
             draft.write_text(json.dumps(provenance))
     earlier = asdict(Generation(count=1)) | json.loads(record.read_text())  # an older record lacks some
-    compared = [key for key in provenance if key != "labeller"]  # its hash decides: weights can be renamed
+    # The labeller's hash decides, since weights can be renamed.
+    compared = [key for key in provenance if key not in ("labeller", "compile")]
     if changed := [
         f"{key} was {earlier.get(key)!r}" for key in compared if earlier.get(key) != provenance[key]
     ]:
