@@ -19,7 +19,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     for name, meaning in {
         "diffusion": "an unconditional diffusers model: a Hub repo or a folder",
         "steps": "DPM-Solver steps",
-        "labeller": "a certified model or, with --data, any pretrained timm model",
+        "labeller": "a certified model or, with --data, any pretrained timm or Hub vision model",
         "keep": "the share of sampled images to keep",
         "batch_size": "images sampled, and saved, at a time",
         "seed": "of the noise",
