@@ -19,7 +19,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     for name, meaning in {
         "diffusion": "an unconditional diffusers model: a Hub repo or a folder",
         "steps": "DPM-Solver steps",
-        "labeller": "a certified model or, with --data, any pretrained timm model",
+        "labeller": "a certified model or, with --data, any pretrained timm or Hub vision model",
         "keep": "the share of sampled images to keep",
         "batch_size": "images sampled, and saved, at a time",
         "seed": "of the noise",
@@ -34,6 +34,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="in place of --steps. With few steps, 650,400,200,60 is far better than even spacing",
     )
     parser.add_argument("--bfloat16", action="store_true", help="faster on hardware that has the type")
+    parser.add_argument("--compile", action="store_true", help="faster on a GPU, after a minute or two")
 
 
 def timesteps(text: str) -> list[int]:
