@@ -2,7 +2,7 @@
 
 import sys
 
-from timm_lipshift.cli import main
+from lipshift_cli import main
 
 if __name__ == "__main__":
     sys.exit(main(["train", *sys.argv[1:]]))

@@ -12,7 +12,8 @@ import timm
 import torch
 from PIL import Image
 
-from timm_lipshift.cli.main import _COMMANDS, main, parse
+from lipshift_cli.commands import COMMANDS
+from timm_lipshift.cli.main import main, parse
 from timm_lipshift.training import TrainConfig, shipped_configs
 from timm_lipshift.training.config_files import flatten
 from timm_lipshift.training.sweep import shipped_sweeps
@@ -86,9 +87,9 @@ def test_every_key_recipe_and_sweep_is_in_the_manual():
     assert [name for name in names if not re.search(rf"`(model\.)?{name}[`=]", MANUAL)] == []
 
 
-@pytest.mark.parametrize("name", _COMMANDS)
+@pytest.mark.parametrize("name", COMMANDS)
 def test_every_command_and_flag_is_in_the_manual(name):
-    _COMMANDS[name].add_arguments(parser := ArgumentParser())
+    COMMANDS[name](parser := ArgumentParser())
     assert f"`lipshift {name} " in PAGES["docs/reference.md"]
     assert [flag for flag in re.findall(r"--[\w-]+", parser.format_usage()) if flag not in MANUAL] == []
 

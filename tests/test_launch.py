@@ -75,10 +75,11 @@ def test_the_wheel_holds_the_recipes_and_trains_outside_the_checkout(tmp_path):
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(site)
     assert {path.stem for path in site.glob("timm_lipshift/train_configs/*.yaml")} == set(shipped_configs())
-    assert "lipshift = timm_lipshift.cli:main" in next(site.glob("*.dist-info/entry_points.txt")).read_text()
+    assert "lipshift = lipshift_cli:main" in next(site.glob("*.dist-info/entry_points.txt")).read_text()
     (site / "timm_lipshift/train_configs/demo.yaml").rename(
         site / "timm_lipshift/train_configs/wheel_only.yaml"
     )
+    assert "wheel_only" in python("-m", "lipshift_cli", "train", "--help", cwd=tmp_path, PYTHONPATH=str(site))
     python(
         "-m",
         "timm_lipshift",

@@ -1,8 +1,7 @@
 """Run AutoAttack and a minimum-norm attack, and fail if either breaks a certificate."""
 
 import json
-from argparse import ArgumentParser, Namespace
-from pathlib import Path
+from argparse import Namespace
 from typing import Any
 
 from ..audit import Attack, Baseline, Inputs
@@ -13,25 +12,7 @@ from ..errors import CheckFailedError
 from ..models import class_names, open_model, timm_name, weights_digest
 from ..models.value_range import unit_text
 from ..terminal import printable
-from .options import add_model_and_data, data_options, print_warnings, radius
-
-
-def add_arguments(parser: ArgumentParser) -> None:
-    add_model_and_data(parser)
-    parser.add_argument("--eps", type=radius, help="the radius (default: a run's own, else 36/255)")
-    parser.add_argument(
-        "--skip-certified", action="store_true", help="spare certified images from AutoAttack"
-    )
-    parser.add_argument(
-        "--baseline", metavar="MODEL", help="also attack an ordinary timm model, fitted to the same classes"
-    )
-    parser.add_argument(
-        "--output",
-        metavar="DIR",
-        type=Path,
-        default=Path("runs/attack"),
-        help="for broken certificates, and finished chunks to resume from (default: runs/attack)",
-    )
+from .options import data_options, print_warnings
 
 
 def run(args: Namespace) -> int:

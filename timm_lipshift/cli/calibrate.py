@@ -2,8 +2,7 @@
 
 import json
 import textwrap
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from contextlib import suppress
+from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
@@ -16,21 +15,9 @@ from ..audit.thresholds import CONFIDENCE
 from ..errors import InputError
 from ..hub import export_model, store_abstention
 from ..models import class_names, timm_name
-from .options import add_model_and_data, data_options, print_warnings, radius
+from .options import data_options, print_warnings
 
 _COLUMNS = ("share", "share_interval", "accuracy", "accuracy_interval", "guaranteed")
-
-
-def add_arguments(parser: ArgumentParser) -> None:
-    add_model_and_data(parser)
-    choice = parser.add_mutually_exclusive_group()
-    choice.add_argument(
-        "--target", type=_share, help="store a rule for this accuracy of answers: 99%% or 0.99"
-    )
-    choice.add_argument("--threshold", type=radius, help="store this radius instead, with no guarantee")
-    parser.add_argument("--like", metavar="DATA", help="familiar images (default: the training images)")
-    parser.add_argument("--unlike", metavar="DATA", help="unfamiliar images, to measure the check on")
-    parser.add_argument("--output", metavar="DIR", type=Path, help="store the rule with a copy of the model")
 
 
 def run(args: Namespace) -> int:
@@ -70,14 +57,6 @@ def _destination(args: Namespace) -> Path | None:
     if kind != "local-dir":
         raise InputError(f"{args.model} is not a folder of yours, so store the rule in a copy: --output DIR")
     return Path(folder)
-
-
-def _share(text: str) -> float:
-    with suppress(ValueError):
-        value = float(text[:-1]) / 100 if text.endswith("%") else float(text)
-        if 0 < value < 1:
-            return value
-    raise ArgumentTypeError(f"{text!r} is not an accuracy below 100%: write it as 99% or 0.99")
 
 
 def _table(calibration: Calibration) -> str:

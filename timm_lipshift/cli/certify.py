@@ -2,10 +2,9 @@
 
 import json
 import sys
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 from collections import Counter, deque
 from collections.abc import Iterator
-from pathlib import Path
 
 from ..audit import Abstention, Certification, write_certificate
 from ..audit.abstention import stored_abstention
@@ -16,29 +15,10 @@ from ..audit.tally import is_weaker_in_its_file, resize_caveat
 from ..audit.writers import check_output
 from ..errors import InputError
 from ..terminal import printable
-from .options import (
-    add_model_and_data,
-    add_original_pixels,
-    data_options,
-    print_warnings,
-    radius,
-    summary_lines,
-)
+from .options import data_options, print_warnings, summary_lines
 
 _MOST_LISTED = 20
 _UNCLEAR, _UNFAMILIAR = "radius not above its threshold", "unlike its training images"
-
-
-def add_arguments(parser: ArgumentParser) -> None:
-    add_model_and_data(parser)
-    parser.add_argument(
-        "--eps",
-        type=lambda text: [radius(part) for part in text.split(",")],
-        action="extend",
-        help="the radius (default: a run's own, else 36/255), or several: 36/255,72/255",
-    )
-    add_original_pixels(parser)
-    parser.add_argument("--output", metavar="FILE", type=Path, help="a .json certificate, or a .csv table")
 
 
 def run(args: Namespace) -> int:

@@ -1,6 +1,6 @@
 """Train on handwritten digits, certify the test images, and attack the certificates."""
 
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 from itertools import count
 from pathlib import Path
 
@@ -15,11 +15,6 @@ from .train import summary
 
 _SHADES = " .:+#@"
 _SHOWN = 4
-
-
-def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("--output", metavar="DIR", type=Path, help="default: a new folder under runs/")
-    parser.add_argument("overrides", metavar="key=value", nargs="*", help="as for `lipshift train`")
 
 
 def run(args: Namespace) -> int:

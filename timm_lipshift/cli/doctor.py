@@ -1,16 +1,10 @@
 """Check in about a minute that this machine trains, resumes, certifies and attacks as it should."""
 
 import os
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 
 from ..doctor import examine
 from ..errors import CheckFailedError, InputError
-
-
-def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "overrides", metavar="key=value", nargs="*", help="for its short runs, such as runtime.precision=fp32"
-    )
 
 
 def run(args: Namespace) -> int:

@@ -1,33 +1,12 @@
 """Write a model as ONNX that gives labels and radii, and check it in onnxruntime."""
 
-import re
 import sys
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from pathlib import Path
+from argparse import Namespace
 
 from ..audit import Predictor
 from ..errors import InputError
 from ..hub import export_onnx
 from ..hub.onnx_original import OUTPUTS
-from .options import add_original_pixels, radius
-
-
-def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "model", metavar="MODEL", help="a timm name, hf-hub:REPO, an export or a run's folder"
-    )
-    parser.add_argument("file", metavar="FILE.onnx", type=Path)
-    parser.add_argument("--overwrite", action="store_true", help="replace FILE.onnx if it exists")
-    parser.add_argument(
-        "--size",
-        metavar="HxW[xC]",
-        type=_size,
-        help="take uint8 images of this size, resize them and abstain",
-    )
-    parser.add_argument(
-        "--eps", type=radius, help="abstain up to this radius, if the model has no stored rule"
-    )
-    add_original_pixels(parser)
 
 
 def run(args: Namespace) -> int:
@@ -52,9 +31,3 @@ def run(args: Namespace) -> int:
         f"{logits}radii within {check.radius_difference:.1e}"
     )
     return 0
-
-
-def _size(text: str) -> list[int]:
-    if not re.fullmatch(r"\d+([x×]\d+){1,2}", text.lower()):
-        raise ArgumentTypeError(f"{text!r} is not a size: give HEIGHTxWIDTH or HEIGHTxWIDTHxCHANNELS")
-    return [int(number) for number in re.findall(r"\d+", text)]

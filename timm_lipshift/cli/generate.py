@@ -1,44 +1,10 @@
 """Sample a diffusion model, label the images, and write a set for `train --generated`."""
 
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 from dataclasses import fields
-from pathlib import Path
 
 from ..data.generation import Generation, generate
 from ..terminal import command_line
-from .options import add_labels
-
-
-def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("--count", metavar="N", type=int, required=True, help="images to keep")
-    parser.add_argument("--output", metavar="FILE.npz", type=Path, required=True)
-    parser.add_argument(
-        "--data", metavar="NAME|PATH", help="real images to fit a new head on the labeller to"
-    )
-    add_labels(parser, "data_labels")
-    for name, meaning in {
-        "diffusion": "an unconditional diffusers model: a Hub repo or a folder",
-        "steps": "DPM-Solver steps",
-        "labeller": "a certified model or, with --data, any pretrained timm or Hub vision model",
-        "keep": "the share of sampled images to keep",
-        "batch_size": "images sampled, and saved, at a time",
-        "seed": "of the noise",
-    }.items():
-        default = getattr(Generation, name)
-        flag = f"--{name.replace('_', '-')}"
-        parser.add_argument(flag, type=type(default), default=default, help=f"{meaning} (default: {default})")
-    parser.add_argument(
-        "--timesteps",
-        metavar="T,T,...",
-        type=timesteps,
-        help="in place of --steps. With few steps, 650,400,200,60 is far better than even spacing",
-    )
-    parser.add_argument("--bfloat16", action="store_true", help="faster on hardware that has the type")
-    parser.add_argument("--compile", action="store_true", help="faster on a GPU, after a minute or two")
-
-
-def timesteps(text: str) -> list[int]:
-    return [int(part) for part in text.split(",")]
 
 
 def run(args: Namespace) -> int:

@@ -1,4 +1,4 @@
-"""Pick the subcommand, and turn errors into one message and an exit status."""
+"""Run the subcommand, and turn errors into one message and an exit status."""
 
 import argparse
 import sys
@@ -6,9 +6,10 @@ from collections.abc import Sequence
 
 from torch import OutOfMemoryError
 
-from .. import __version__
+from lipshift_cli.parser import parse
+
 from ..errors import CertificationError, CheckFailedError, DivergenceError, InputError
-from ..terminal import guarded_output, printable
+from ..terminal import guarded_output
 from . import attack, calibrate, certify, demo, doctor, export, generate, push, report, sweep, train, verify
 
 _COMMANDS = {
@@ -27,26 +28,12 @@ _COMMANDS = {
 }
 
 
-def parse(argv: Sequence[str] | None = None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        prog="lipshift", description="Image classifiers with a proven l2 radius."
-    )
-    parser.add_argument("--version", action="version", version=__version__)
-    subparsers = parser.add_subparsers(dest="command", required=True)
-    for name, command in _COMMANDS.items():
-        command.add_arguments(subparsers.add_parser(name, help=command.__doc__, description=command.__doc__))
-    # With subcommands, argparse takes only the first run of positionals, and leaves later ones over.
-    args, left_over = parser.parse_known_args(argv)
-    if left_over:
-        if "overrides" not in args or any(word.startswith("-") for word in left_over):
-            parser.error(f"unrecognized arguments: {printable(' '.join(left_over))}")
-        args.overrides += left_over
-    return args
-
-
 def main(argv: Sequence[str] | None = None) -> int:
     """Exit with 0 for success, 1 for a failed check and 2 for bad input."""
-    args = parse(argv)
+    return run(parse(argv))
+
+
+def run(args: argparse.Namespace) -> int:
     with guarded_output():
         return _run(args)
 

@@ -1,20 +1,11 @@
 """Train a run for each value of some settings, and write their table and plots. Call it again to resume."""
 
 import os
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 from pathlib import Path
 
 from ..errors import InputError
-from ..training.sweep import load_sweep, run_sweep, shipped_sweeps
-
-
-def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "sweep", metavar="NAME|FILE", help=f"a YAML file or one of: {', '.join(shipped_sweeps())}"
-    )
-    parser.add_argument("--data", metavar="NAME|PATH")
-    parser.add_argument("--output", metavar="DIR", type=Path, help="default: runs/<sweep>")
-    parser.add_argument("overrides", metavar="key=value", nargs="*", help="for every run, such as epochs=2")
+from ..training.sweep import load_sweep, run_sweep
 
 
 def run(args: Namespace) -> int:

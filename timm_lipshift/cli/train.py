@@ -2,7 +2,7 @@
 
 import re
 import sys
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 from pathlib import Path
 from signal import SIGINT
 from typing import Any
@@ -17,7 +17,6 @@ from ..training.recipe import asks_for_dense
 from ..training.start import is_from_scratch
 from ..training.stopping import Stopped
 from ..training.team import Team
-from .options import add_labels
 
 _FLAG_KEYS = {
     "data": "data.source",
@@ -28,37 +27,6 @@ _FLAG_KEYS = {
     "generated": "data.generated",
     "skip_corrupt": "data.skip_corrupt",
 }
-
-
-def add_arguments(parser: ArgumentParser) -> None:
-    recipes = ", ".join(shipped_configs())
-    parser.add_argument(
-        "--config",
-        metavar="NAME|FILE",
-        help=f"a YAML file or one of: {recipes}. Without it, settings are chosen to suit the data",
-    )
-    parser.add_argument(
-        "--data", metavar="NAME|PATH", help="cifar10, cifar100, tiny-imagenet, digits, or a path"
-    )
-    add_labels(parser)
-    parser.add_argument(
-        "--output", metavar="DIR", type=Path, help="the run's folder (default: runs/<config>)"
-    )
-    parser.add_argument(
-        "--model",
-        metavar="NAME",
-        help="a model to train from scratch, or one to fine-tune: NAME.TAG, hf-hub:REPO or a folder",
-    )
-    parser.add_argument("--epochs", metavar="N", type=int)
-    parser.add_argument("--seed", metavar="N", type=int)
-    parser.add_argument("--generated", metavar="PATH", help="generated images to mix into every batch")
-    parser.add_argument(
-        "--skip-corrupt", action="store_true", default=None, help="leave out unreadable image files"
-    )
-    parser.add_argument("--resume", action="store_true", help="continue the run in --output")
-    parser.add_argument("--push-to-hub", metavar="REPO", help="upload the result to the Hugging Face Hub")
-    parser.add_argument("--private", action="store_true", help="with --push-to-hub: a private repo")
-    parser.add_argument("overrides", metavar="key=value", nargs="*", help="for example optimizer.lr=1e-3")
 
 
 def run(args: Namespace) -> int:

@@ -1,20 +1,12 @@
 """Compute a certificate again, trusting nothing in it."""
 
-from argparse import ArgumentParser, Namespace
-from pathlib import Path
+from argparse import Namespace
 
 from ..audit import verify
 from ..audit.tally import count_weaker_in_their_files, resize_caveat
 from ..audit.verification import model_source
 from ..terminal import printable
-from .options import add_labels, summary_lines
-
-
-def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", type=Path, help="written by `lipshift certify --output`")
-    parser.add_argument("--model", help="where the model is, if not where the certificate says")
-    parser.add_argument("--data", help="where the images are, if not where the certificate says")
-    add_labels(parser)
+from .options import summary_lines
 
 
 def run(args: Namespace) -> int:
