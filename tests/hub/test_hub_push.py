@@ -100,6 +100,9 @@ def test_the_cache_serves_when_the_hub_is_down_or_the_client_offline(hub, folder
     online = open_model(f"hf-hub:{REPO}")
     hub.hangs_up = True
     assert_same_model(open_model(f"hf-hub:{REPO}"), online)
+    assert Predictor(f"hf-hub:{REPO}").abstention is None
+    with pytest.raises(InputError, match="Cannot load"):
+        open_model("hf-hub:alice/never-fetched")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     hub.requests.clear()
     assert_same_model(open_model(f"hf-hub:{REPO}"), online)

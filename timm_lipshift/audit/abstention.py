@@ -10,6 +10,7 @@ from timm.models._hub import download_from_hf
 
 from ..errors import InputError
 from ..models import CertifiedModel
+from ..models.hub_cache import or_cached
 from ..models.identity import identity_of
 from .figures import radius_text, share_text
 from .novelty import NoveltyCheck
@@ -57,8 +58,10 @@ def stored_abstention(source: str, model: CertifiedModel) -> Abstention | None:
         kind, place = "hf-hub", getattr(model, "pretrained_cfg", {}).get("hf_hub_id", "")
         if not place:
             return None
-    path = Path(place, "config.json") if kind == "local-dir" else Path(download_from_hf(place, "config.json"))
-    content = json.loads(path.read_bytes()).get(CONFIG_KEY)
+    folder = Path(place)
+    if kind != "local-dir":
+        folder = or_cached(place, lambda: Path(download_from_hf(place, "config.json")).parent, Path)
+    content = json.loads((folder / "config.json").read_bytes()).get(CONFIG_KEY)
     if content is None:
         return None
     subject, remedy = f"The rule for abstaining in {source}", "Choose it again with `lipshift calibrate`"

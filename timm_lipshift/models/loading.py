@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +12,17 @@ import torch
 
 from ..errors import InputError
 from .base import CertifiedModel
+from .hub_cache import or_cached
 
 
 def open_model(source: str | Path, **arguments: Any) -> CertifiedModel:
     """Load a timm name, `hf-hub:REPO`, an exported folder or a run's folder, in eval mode."""
     name = timm_name(source)
+    create = partial(timm.create_model, pretrained=True, **arguments)
     try:
-        model = timm.create_model(name, pretrained=True, **arguments)
+        model = or_cached(
+            name.partition(":")[2], lambda: create(name), lambda folder: create(f"local-dir:{folder}")
+        )
     except InputError:
         raise
     except Exception as error:  # timm, the Hub client and safetensors each raise their own kinds
