@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+FLOORS ?= build/floors
 
-.PHONY: demo test test-timm
+.PHONY: demo test test-floors test-timm
 
 demo: .venv/installed
 	$(BIN)/lipshift demo
@@ -11,6 +12,10 @@ test: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist loadfile
+
+# The tests on the oldest version that pyproject.toml allows of each package. Some have no wheel after Python 3.11.
+test-floors: $(FLOORS)/installed
+	OMP_NUM_THREADS=1 $(FLOORS)/bin/python -m pytest -q --numprocesses 2 --dist loadfile
 
 # timm's own model tests, unmodified, from the source distribution of the installed version.
 test-timm: .venv/installed-dev
@@ -31,3 +36,9 @@ $(BIN)/python:
 .venv/installed-dev: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --no-compile --editable ".[dev]"
 	touch $@ .venv/installed
+
+$(FLOORS)/installed: pyproject.toml
+	$(PYTHON) -m venv $(FLOORS)
+	grep -oE '[A-Za-z0-9_-]+>=[0-9.]+' pyproject.toml | sed 's/>=/==/' > $(FLOORS)/floors.txt
+	$(FLOORS)/bin/pip install --quiet --no-compile --constraint $(FLOORS)/floors.txt --editable ".[dev]"
+	touch $@

@@ -302,7 +302,7 @@ def test_phone_formats_are_read_upright(tmp_path, suffix):
 def test_heic_names_its_extra_even_when_skipped(tmp_path, monkeypatch):
     pillow_heif.from_pillow(Image.fromarray(RGB)).save(tmp_path / "a.heic")
     monkeypatch.setitem(sys.modules, "pillow_heif", None)
-    with pytest.raises(InputError, match=r"a.heic is a HEIC image.*timm-lipshift\[heic\]"):
+    with pytest.raises(InputError, match=r"a.heic is a HEIC image.*pip install 'pillow-heif>="):
         read(tmp_path / "a.heic")
     samples = open_samples(tmp_path, skip_corrupt=True)
     assert not list(samples) and "pip install 'pillow-heif>=" in samples.warnings[0]

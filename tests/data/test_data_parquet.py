@@ -70,7 +70,7 @@ def test_bad_files_and_missing_pyarrow(tmp_path, monkeypatch):
     with pytest.raises(InputError, match="Cannot read .*set.parquet"):
         load_splits(path)
     monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
-    with pytest.raises(InputError, match=r"timm-lipshift\[parquet\]"):
+    with pytest.raises(InputError, match="pip install 'pyarrow>="):
         load_splits(path)
 
 

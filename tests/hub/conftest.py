@@ -54,17 +54,18 @@ def hub(reachable, monkeypatch, tmp_path):
         "HF_HUB_CACHE": str(home / "hub"),
         "HF_TOKEN_PATH": str(home / "token"),
         "HF_STORED_TOKENS_PATH": str(home / "stored_tokens"),
-        "AGENT_HARNESSES_PATH": str(home / "harnesses.json"),
         "HF_HUB_OFFLINE": False,
         "HF_HUB_DISABLE_XET": True,
         "HF_HUB_DISABLE_TELEMETRY": True,
     }
     for name, value in settings.items():
         monkeypatch.setattr(constants, name, value)
+    # Older clients have no such file.
+    monkeypatch.setattr(constants, "AGENT_HARNESSES_PATH", str(home / "harnesses.json"), raising=False)
     monkeypatch.setenv("HF_TOKEN", TOKEN)
     monkeypatch.setattr(hf_api.api, "endpoint", server.url)
     if transformers_hub := sys.modules.get("transformers.utils.hub"):
-        monkeypatch.setattr(transformers_hub, "_hf_api", None)
+        monkeypatch.setattr(transformers_hub, "_hf_api", None, raising=False)
     for module in (_http, file_download):  # retry at once
         monkeypatch.setattr(module, "time", SimpleNamespace(**{**vars(time), "sleep": lambda _: None}))
     huggingface_hub.close_session()
