@@ -1,6 +1,7 @@
 """Run shipped weights on the device, beside the CPU's exact path."""
 
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
@@ -112,8 +113,10 @@ def _fast_flags() -> Iterator[None]:
     backends: Any = torch.backends
     cudnn, operations = backends.cudnn, (backends.cuda.matmul, backends.mkldnn.matmul)
     precisions = [operation.fp32_precision for operation in operations]
-    before = torch.get_float32_matmul_precision(), cudnn.enabled, cudnn.benchmark
-    torch.set_float32_matmul_precision("high")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Please use the new API")  # says torch 2.9
+        before = torch.get_float32_matmul_precision(), cudnn.enabled, cudnn.benchmark
+        torch.set_float32_matmul_precision("high")
     cudnn.enabled = cudnn.benchmark = True  # its convolutions use TF32 by default
     try:
         yield
