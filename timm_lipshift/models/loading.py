@@ -3,7 +3,6 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,10 @@ from .hub_cache import or_cached
 def open_model(source: str | Path, **arguments: Any) -> CertifiedModel:
     """Load a timm name, `hf-hub:REPO`, an exported folder or a run's folder, in eval mode."""
     name = timm_name(source)
-    create = partial(timm.create_model, pretrained=True, **arguments)
+
+    def create(name: str) -> torch.nn.Module:
+        return timm.create_model(name, pretrained=True, **arguments)
+
     try:
         model = or_cached(
             name.partition(":")[2], lambda: create(name), lambda folder: create(f"local-dir:{folder}")
