@@ -85,6 +85,7 @@ def prepare(
             splits = images.read_splits(config.data, trained_size)
         else:
             config, splits, remarks = recipe.choose(config, keep, source, team.size)
+            source = source or start.open_source(config.model)  # it may now name the backbone
             notes += remarks
         data, generated = config.data, None
         if data.generated:
