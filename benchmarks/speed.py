@@ -89,12 +89,12 @@ class Operations(TorchDispatchMode):
     count = 0
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.count += 1
+        self.count += not operation.is_view
         return operation(*args, **(kwargs or {}))
 
 
 def operations(args: argparse.Namespace) -> None:
-    """What an eager step dispatches, views included."""
+    """What an eager step dispatches, less views."""
     trainer = trainer_for(args, "runtime.kernel=false", "runtime.compile=false", "runtime.graph=false")
     trainer.step(0)
     with Operations() as step:

@@ -126,3 +126,33 @@ def test_a_step_and_validation_build_nothing_of_the_classes_squared():
         for prove in (False, True):
             validate(model, objective.estimate, images, config, prove)
     assert largest.values < classes**2 / 2
+
+
+class Counted(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+        self.count += 1
+        return operation(*arguments, **(options or {}))
+
+
+@pytest.mark.parametrize("sides", [(8, 8), (40, 36)])
+def test_more_blocks_of_one_shape_add_few_operations_and_each_counts(sides):
+    counts = []
+    for depth in (1, 6):
+        model = small_model("lipshift", depths=(depth, 1), img_size=sides)
+        estimate = LipschitzEstimate(model)
+        with Counted() as counted:
+            estimate.trunk().backward()
+        counts.append(counted.count)
+    assert counts[1] - counts[0] < 5 * 15
+    found = estimate.trunk(300) * estimate.head_norm()
+    assert found.item() == pytest.approx(model.lipschitz_constant(), rel=0.005)
+
+
+def test_the_step_back_to_orthogonal_ignores_a_lowered_precision():
+    weight = torch.nn.Parameter(torch.nn.init.orthogonal_(torch.empty(64, 64)))
+    weight.grad = torch.randn_like(weight)
+    with torch.autocast("cpu", torch.bfloat16):
+        OrthogonalAdamW([{"params": [weight], "orthogonal": True}], lr=1e-4).step()
+    assert (torch.linalg.svdvals(weight.detach().double()) - 1).abs().max() < 1e-5

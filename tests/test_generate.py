@@ -3,7 +3,9 @@
 import json
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -136,3 +138,42 @@ def test_a_grey_labeller_sees_the_grey_that_training_does():
 )
 def test_bad_input_is_one_message(capsys, arguments, message):
     assert main([*COMMAND, "set.npz", *arguments]) == 2 and message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("schedule", ["linear", "squaredcos_cap_v2"])
+def test_a_slightly_wrong_model_samples_its_distribution(schedule):
+    """For Gaussian pixels the true noise has a closed form. No network is more exact than this one."""
+    from diffusers import DDPMPipeline, DDPMScheduler
+
+    scheduler, spread = DDPMScheduler(beta_schedule=schedule), 0.25
+    DDPMPipeline(DDPMPipeline.from_pretrained("ddpm").unet, scheduler).save_pretrained("gaussian")
+
+    def predict(_, arguments, output):
+        x, signal = arguments[0], scheduler.alphas_cumprod[int(arguments[1])]
+        true = x * (1 - signal).sqrt() / (signal * spread**2 + 1 - signal)
+        return type(output)(sample=true + 0.002 * torch.randn_like(x))
+
+    sampler = Sampler("gaussian", 30, torch.device("cpu"))
+    sampler.unet.register_forward_hook(predict)
+    assert (sampler(8, 0) / 127.5).std().item() == pytest.approx(spread, rel=0.25)
+
+
+def test_the_main_process_waits_for_the_others_files_and_in_no_barrier(monkeypatch):
+    from timm_lipshift.data.generation import run
+
+    def play(rank):
+        state = SimpleNamespace(
+            device=torch.device("cpu"),
+            process_index=rank,
+            num_processes=2,
+            is_main_process=rank == 0,
+            main_process_first=nullcontext,
+        )
+        monkeypatch.setattr("accelerate.PartialState", lambda **_: state)
+        return main([*COMMAND, "shared.npz"])
+
+    assert main([*COMMAND, "alone.npz"]) == 0
+    waits = []
+    monkeypatch.setattr(run, "time", SimpleNamespace(sleep=lambda _: waits.append(play(1))))
+    assert play(0) == 0 and waits == [0]
+    assert np.array_equal(np.load("shared.npz")["image"], np.load("alone.npz")["image"])

@@ -29,6 +29,7 @@ from timm_lipshift.layers import (
     provable,
     winograd,
 )
+from timm_lipshift.layers.conv import conv3x3_as_product
 from timm_lipshift.models.lipshift import Block, PatchEmbed, PatchMerge
 
 seeds = st.integers(0, 2**31)
@@ -207,3 +208,10 @@ def test_users_can_add_a_layer():
             return LayerBound(3.15, "derivative", size)
 
     assert LipschitzSequential(Sine(), Sine()).lipschitz_constant((1, 2, 2)) == pytest.approx(3.15**2)
+
+
+@pytest.mark.parametrize("sides", [(1, 1), (3, 5)])
+def test_a_convolution_as_one_product_is_the_convolution(sides):
+    x, weight, bias = torch.randn(2, 4, *sides), torch.randn(4, 4, 3, 3), torch.randn(4)
+    expected = torch.nn.functional.conv2d(x, weight, bias, padding=1)
+    torch.testing.assert_close(conv3x3_as_product(x, weight, bias), expected)

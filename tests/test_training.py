@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from timm_lipshift.audit import evaluate
 from timm_lipshift.cli import main
 from timm_lipshift.data import load_splits
+from timm_lipshift.data.augmentation import augmented
 from timm_lipshift.training import checkpoint, load_config, runtime, shipped_configs
 from timm_lipshift.training.loop import Trainer
 from timm_lipshift.training.run import prepare
@@ -285,3 +286,50 @@ def test_a_run_that_could_not_be_proven_is_refused_before_its_data_is_read(tmp_p
     command = ["train", "--config", "lipshift_t_light", "--data", "unread", "--output", str(tmp_path / "out")]
     assert main([*command, "data.img_size=512", "batch_size=2"]) == 2
     assert "could not be proven" in capsys.readouterr().err and not (tmp_path / "out").exists()
+
+
+def test_rarer_validation_keeps_the_weights_and_averages_the_loss(tmp_path):
+    assert run(tmp_path / "each") == 0 and run(tmp_path / "rare", "validate_every=2") == 0
+    each, rare = (json.loads((tmp_path / name / "results.json").read_text()) for name in ("each", "rare"))
+    losses = [epoch["loss"] for epoch in each["history"]]
+    assert [epoch["epoch"] for epoch in rare["history"]] == [2, 3]
+    assert [epoch["loss"] for epoch in rare["history"]] == pytest.approx([sum(losses[:2]) / 2, losses[2]])
+    assert rare["weights_sha256"] == each["weights_sha256"]
+
+
+def test_the_average_follows_the_weights_but_not_through_a_skipped_step(tmp_path, monkeypatch):
+    trainer = tiny_trainer("lipshiftv2_pico", tmp_path, "optimizer.average_decay=0.75")
+    live, states = trainer.objective.model, []
+    for step in range(2):
+        trainer.step(step)
+        states.append({key: value.clone() for key, value in live.state_dict().items()})
+    expected = {key: 0.75 * value + 0.25 * states[1][key] for key, value in states[0].items()}
+    monkeypatch.setattr(type(trainer.optimizer), "step_was_skipped", True)
+    trainer.step(2)
+    torch.testing.assert_close(trainer.model.state_dict(), expected)
+
+
+@pytest.mark.parametrize(
+    ("cuda", "mps", "environment", "chosen"),
+    [
+        (True, False, {}, "cuda"),
+        (False, True, {}, "mps"),
+        (False, True, {"WORLD_SIZE": "2"}, "cpu"),
+        (True, True, {"ACCELERATE_USE_CPU": "1"}, "cpu"),
+    ],
+)
+def test_the_choice_of_device(monkeypatch, cuda, mps, environment, chosen):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: cuda)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: mps)
+    monkeypatch.setattr(runtime.os, "environ", environment)
+    assert runtime.device_type() == chosen
+
+
+def test_the_loss_and_the_augmentation_each_compile_as_one_graph(tmp_path):
+    settings = ["data.cutmix=0.5", "data.jitter=0.1", "data.erase=2", "data.crop_padding=1"]
+    trainer = tiny_trainer("lipshiftv2_pico", tmp_path, *settings)
+    draw, objective = trainer.batches.draw(0), trainer.objective
+    inputs = (objective.features(augmented(draw)).detach(), draw.labels, torch.tensor(1.0), torch.tensor(0.1))
+    for function, arguments in ((augmented, [draw]), (objective.loss, inputs)):
+        compiled = torch.compile(function, backend="aot_eager", fullgraph=True)
+        torch.testing.assert_close(compiled(*arguments), function(*arguments))

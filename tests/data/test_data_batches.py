@@ -160,3 +160,39 @@ def test_a_mild_batch_keeps_flips_and_the_smallest_crop(padding, mild_padding):
     assert torch.equal(
         strong.batch(2, mild=True)[0], Batches(real, **common, crop_padding=mild_padding).batch(2)[0]
     )
+
+
+def black_and_white():
+    """An image's colour is its class, so the mean of a mix is the share of class 1."""
+    labels = torch.arange(4000) % 2
+    return ImageSet((255 * labels).byte()[:, None, None, None].expand(-1, 1, 8, 8), labels, ("0", "1"))
+
+
+@pytest.mark.parametrize("kind", ["cutmix", "mixup"])
+def test_a_mixed_image_takes_each_label_as_often_as_it_shows_it(kind):
+    plain = Batches(black_and_white(), batch_size=4000, seed=0).batch(0)[1]
+    batches = Batches(black_and_white(), batch_size=4000, seed=0, **{kind: 0.5})
+    x, y = batches.batch(0)
+    foreign = (x.mean((1, 2, 3)) - plain).abs()
+    # Half are mixed, and half of those with the other colour.
+    assert (foreign > 0).float().mean().item() == pytest.approx(0.25, abs=0.03) and foreign.max() < 0.6
+    assert (y == plain)[foreign == 0].all()
+    for chosen in (foreign > 0.25, (foreign > 0) & (foreign <= 0.25)):
+        assert (y != plain)[chosen].float().mean().item() == pytest.approx(
+            foreign[chosen].mean().item(), abs=0.05
+        )
+    assert (len(x.unique()) == 2) == (kind == "cutmix")
+    assert torch.equal(batches.batch(0, mild=True)[1], plain)
+
+
+def test_ranks_mix_as_one_process_does(generated):
+    settings = {"batch_size": 8, "seed": 3, "cutmix": 0.5, "mixup": 0.5, "generated": generated}
+    x, y = Batches(REAL, **settings).batch(2)
+    for rank in range(2):
+        own = Batches(REAL, rank=rank, world_size=2, **settings).batch(2)
+        torch.testing.assert_close(own, (x[rank::2], y[rank::2]), atol=0, rtol=0)
+
+
+def test_shares_of_mixing_past_one_are_refused():
+    with pytest.raises(InputError, match="at most 1"):
+        Batches(REAL, batch_size=4, seed=0, cutmix=0.7, mixup=0.4)

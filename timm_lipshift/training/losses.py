@@ -19,7 +19,9 @@ def emma_loss(
     rates = _rival_rates(margin_lipschitz, labels)
     with torch.no_grad():
         margins = logits.gather(1, labels[:, None]) - logits
-        radii = (margins / rates.clamp_min(torch.finfo(rates.dtype).tiny)).clamp(0.01 * eps, eps)
+        radii = (
+            (margins / rates.clamp_min(torch.finfo(rates.dtype).tiny)).clamp_min(0.01 * eps).clamp_max(eps)
+        )
     return _focal(logits + radii * rates, labels, focus)
 
 

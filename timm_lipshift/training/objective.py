@@ -42,4 +42,5 @@ def tempered(
     """A temperature is in units of the features' constant, so that scaling the network cannot undo it."""
     if loss.temperature is None:
         return logits, margins
-    return logits / (loss.temperature * trunk), margins / (loss.temperature * trunk)
+    unit = loss.temperature * trunk
+    return logits / unit, MarginRows(margins.head, margins.scale / unit)
