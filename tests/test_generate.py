@@ -12,6 +12,7 @@ import torch
 from photos import CLASSES, make_model, make_photos
 from PIL import Image
 from reference import small_model
+from teachers import save_transformers
 from timm.models._hub import save_for_hf
 
 from timm_lipshift.cli import main
@@ -114,6 +115,12 @@ def test_a_head_is_fitted_to_photos_of_mixed_sizes(model, tmp_path):
     Image.new("RGB", (30, 20)).save(tmp_path / "photos" / CLASSES[0] / "large.png")
     assert main([*COMMAND, "set.npz", "--data", "photos"]) == 0
     assert np.load("set.npz")["classes"].tolist() == CLASSES
+
+
+def test_a_transformers_model_can_be_the_labeller(model, tmp_path, capsys):
+    make_photos(tmp_path / "photos", model, count=40)
+    assert main([*COMMAND, "set.npz", "--data", "photos", "--labeller", save_transformers("dino")]) == 0
+    assert "cross-validation" in capsys.readouterr().err
 
 
 def test_a_grey_labeller_sees_the_grey_that_training_does():

@@ -26,6 +26,8 @@ _FLAG_KEYS = {
     "epochs": "epochs",
     "seed": "seed",
     "generated": "data.generated",
+    "unlabelled": "data.unlabelled",
+    "teacher": "data.teacher",
     "skip_corrupt": "data.skip_corrupt",
 }
 
@@ -52,6 +54,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--epochs", metavar="N", type=int)
     parser.add_argument("--seed", metavar="N", type=int)
     parser.add_argument("--generated", metavar="PATH", help="generated images to mix into every batch")
+    parser.add_argument("--unlabelled", metavar="PATH", help="more images, for a teacher to label")
+    parser.add_argument(
+        "--teacher",
+        metavar="MODEL",
+        help="a timm or Hub vision model that labels them (default: DINOv2 small)",
+    )
     parser.add_argument(
         "--skip-corrupt", action="store_true", default=None, help="leave out unreadable image files"
     )

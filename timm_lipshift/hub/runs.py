@@ -28,6 +28,14 @@ _CHOICES = (
 )
 
 
+class Teaching(Part):
+    model_config = ConfigDict(extra="ignore")
+
+    name: str
+    is_local: bool = True
+    kept: int
+
+
 class RunResults(Part):
     """A run's `results.json`."""
 
@@ -44,6 +52,7 @@ class RunResults(Part):
     runtime: dict[str, Any] = {}
     weights_sha256: str | None = None
     fine_tuned_from: dict[str, Any] | None = None
+    teacher: Teaching | None = None
 
 
 def with_run(record: CardRecord, export: Path) -> CardRecord:
@@ -69,13 +78,24 @@ def with_run(record: CardRecord, export: Path) -> CardRecord:
         ),
         stages=(_stage(folder / "config.yaml", results),),
         hardware=_hardware(results.runtime),
-        note=_origin(results.fine_tuned_from) if results.fine_tuned_from else "",
+        note=" ".join(_notes(results)),
     )
 
 
 def public_settings(config: Mapping[str, Any]) -> dict[str, Any]:
     """Give a config under dotted keys, with `HIDDEN_PATH` for whatever could be a local path."""
     return {key: _public(key, value) for key, value in _flat(config) if key != "log_with"}
+
+
+def _notes(results: RunResults) -> Iterator[str]:
+    if results.fine_tuned_from:
+        yield _origin(results.fine_tuned_from)
+    if (teacher := results.teacher) and teacher.kept:
+        name = "a local teacher model" if teacher.is_local else f"the teacher {teacher.name}"
+        yield (
+            f"Training also used {teacher.kept:,} extra images, model-labelled by {name}. The teacher was "
+            "fitted to training labels alone, and has no part in the certificate."
+        )
 
 
 def _origin(origin: Mapping[str, Any]) -> str:
@@ -89,7 +109,10 @@ def _stage(path: Path, results: RunResults) -> Stage:
         config = yaml.safe_load(path.read_bytes())
         started = config["model"]["name"], config["data"]["source"], config["eps"]
         if started == (results.model, results.data, results.eps):
-            return Stage(seconds=results.training_seconds, settings=public_settings(config))
+            settings = public_settings(config)
+            if results.teacher and not results.teacher.is_local:
+                settings["data.teacher"] = results.teacher.name
+            return Stage(seconds=results.training_seconds, settings=settings)
     except (OSError, yaml.YAMLError, LookupError, TypeError, ValueError):
         pass
     _log.warning("%s is missing or is not this run's config, so the card gives no settings", path)

@@ -36,6 +36,7 @@ class Progress:
     data_outline: dict[str, Any] | None = None
     origin: Origin | None = None
     warnings: dict[str, str] = field(default_factory=dict)
+    teacher: dict[str, Any] | None = None
 
 
 def checkpoint_path(output: Path) -> Path:

@@ -98,6 +98,10 @@ class DataConfig(Section):
     generated: Text | None = None
     generated_count: Count | None = None
     generated_ratio: NonNegative = 3.0
+    unlabelled: Text | None = None
+    teacher: Text | None = None
+    teacher_side: Side | None = None
+    drop_foreign: bool = True
     skip_corrupt: bool = False
 
 

@@ -43,6 +43,7 @@ def export_and_measure(trainer: Trainer) -> dict[str, Any]:
         "model": config.model.name,
         "weights_sha256": weights_digest(exported),
         "fine_tuned_from": progress.origin,
+        "teacher": progress.teacher,
         "data": config.data.source,
         "labels": anchored(config.data.labels, config.data.source),
         "data_path": place_of(config.data.source),

@@ -12,14 +12,16 @@ import yaml
 from ..data import GeneratedSet
 from ..models.value_range import as_value_range, unit_text
 from ..terminal import printable_lines
-from . import checkpoint, folder, images, limits, recipe, runtime, start
+from . import checkpoint, folder, images, lesson_recipe, limits, recipe, runtime, start
 from .checkpoint import Progress
 from .config import TrainConfig
 from .config_files import flatten
+from .lesson import Lesson, recall, relabels
 from .loop import Trainer
 from .results import export_and_measure
 from .resume import check_processes_agree, check_same_images, check_same_settings
 from .stopping import stopping_at_once
+from .teaching import teach
 from .team import Team
 
 
@@ -38,13 +40,13 @@ def train(
         with team.together():
             if team.is_main and was_used:
                 held.enter_context(folder.locked(output))
-        trainer = prepare(config, output, resume, keep)
+        trainer, lesson = _prepare(config, output, resume, keep)
         with team.together():
             if team.is_main and not was_used:
                 held.enter_context(folder.locked(output))
                 folder.check_usable(output, resume=False)  # another run may have come and gone since
             if team.is_main:
-                _begin(trainer)
+                _begin(trainer, lesson)
         accelerator = trainer.accelerator
         held.callback(lambda: [tracker.finish() for tracker in accelerator.trackers])
         trainer.fit()
@@ -60,7 +62,14 @@ def train(
 def prepare(
     config: TrainConfig, output: Path, resume: bool = False, keep: Collection[str] | None = None
 ) -> Trainer:
-    """Refuse whatever can be refused before any work, then build the trainer. Nothing is written."""
+    """Refuse whatever can be refused before any work, then build the trainer. Only caches are written."""
+    return _prepare(config, output, resume, keep)[0]
+
+
+def _prepare(
+    config: TrainConfig, output: Path, resume: bool, keep: Collection[str] | None
+) -> tuple[Trainer, Lesson | None]:
+    """The lesson is given if it is new, and so has still to be saved."""
     team, notes = Team(), []
     with team.together():
         runtime.check_trackers(config)
@@ -87,26 +96,40 @@ def prepare(
             config, splits, remarks = recipe.choose(config, keep, source, team.size)
             notes += remarks
         data, generated = config.data, None
-        if data.generated:
+        if data.generated and not (earlier and relabels(data)):
             generated = GeneratedSet(
                 data.generated, like=splits.train, count=data.generated_count, seed=config.seed
             )
+        lesson = recall(output, earlier.teacher, splits.train) if earlier else None
+
+    # Teaching makes collective calls, so all must take the same branch. Those that differ are refused below.
+    if all(team.gather(not earlier and bool(data.teacher or data.unlabelled))):
+        lesson = teach(data, splits, generated, team)
+    with team.together():
+        generated = lesson.joined(generated, splits.train, data) if lesson else generated
         digest, outline = images.digest(splits, generated), images.outline(splits.train, generated)
         if earlier:
             check_same_images(digest, outline, earlier, output, splits.other_readings)
 
         torch.manual_seed(config.seed)
         origin = start.origin_of(source, splits.train, config.model) if source else origin
-        limits.check(config, start.create(config.model, splits.train, origin, "meta"), team.size)
+        sketch = start.create(config.model, splits.train, origin, "meta")
+        limits.check(config, sketch, team.size)
         model = start.create(config.model, splits.train, origin)
         model.value_range = as_value_range(config.data.value_range)
         if source and origin:
             start.take_weights(model, source, origin, splits.train, config)
+        if lesson and generated and keep is not None and not earlier:
+            sizes = len(splits.train), len(generated), runtime.forward_flops(sketch)
+            config, remarks = lesson_recipe.refit(config, keep, *sizes, team.size)
+            data, notes = config.data, notes + remarks
+            limits.check(config, sketch, team.size)
         images_to_see = config.epochs * len(splits.train) * (1 + data.generated_ratio if generated else 1)
         images_to_see = min(images_to_see, config.batch_size * (config.max_steps or sys.maxsize))
         choices = runtime.choose(config, model, int(images_to_see))
 
     progress = earlier or Progress(config.model_dump(), choices, digest, data_outline=outline, origin=origin)
+    progress.teacher = lesson.record if lesson else None
     check_processes_agree(progress, team)
     # Nodes may differ in their cores, but must compute alike.
     threads = progress.choices["threads"]
@@ -114,11 +137,13 @@ def prepare(
     progress.choices.update({"device": choices["device"], "threads": threads})
     trainer = Trainer(config, model, splits, generated, progress, output, restore=earlier is not None)
     trainer.notes = notes
-    return trainer
+    return trainer, None if earlier else lesson
 
 
-def _begin(trainer: Trainer) -> None:
+def _begin(trainer: Trainer, lesson: Lesson | None) -> None:
     config = trainer.config
+    if lesson:
+        lesson.save(trainer.output)
     settings = yaml.safe_dump(config.model_dump(), sort_keys=False, allow_unicode=True)
     folder.write_text(trainer.output, "config.yaml", settings)
     if not trainer.progress.step:  # from here on a resumed run needs neither the starting model nor `auto`

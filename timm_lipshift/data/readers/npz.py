@@ -16,7 +16,7 @@ from ..image_set import ImageSet
 from ..labels import as_vector
 from ..listing import SPLIT_NAMES, UNSPLIT, Listing, Listings
 from ..pixels import to_uint8
-from ..stored_images import ArrayImages
+from ..stored_images import ArrayImages, StoredImages
 
 # An archive with one of these was meant to have labels.
 _MISNAMED_LABELS = {"label", "labels", "target", "targets", "y"}
@@ -41,6 +41,18 @@ def list_splits(path: Path) -> Listings:
             if name := arrays.get(image.format(split)):
                 found[split] = _list_arrays(path, name, arrays.get(label.format(split), label.format(split)))
     return found or {UNSPLIT: list_file(path)}
+
+
+def list_images(path: Path) -> list[StoredImages]:
+    """The images of every split. Labels are not read, so placeholders such as -1 do no harm."""
+    with _open_any(path) as archive:
+        known = {"image"} | {image.format(split) for split in SPLIT_NAMES for image, _ in _SPLIT_ARRAYS}
+        names = [name for name in archive.files if name.lower() in known]
+        if not names:
+            raise InputError(
+                f"{path} holds the arrays {archive.files}. Save it with numpy.savez(path, image=...)."
+            )
+    return [_list_arrays(path, name, "").images for name in names]
 
 
 def read_file(path: Path, default_classes: Sequence[str] | None = None) -> ImageSet:

@@ -51,7 +51,8 @@ def of_timm_model(model: Any) -> Backbone:
     if not (is_fixed or isinstance(model, CertifiedModel)):
         patch = getattr(getattr(model, "patch_embed", None), "patch_size", None)
         stride = _stride(patch)
-    return Backbone(model, model, tuple(config["input_size"]), config["mean"], config["std"], stride)
+    mean, std = tuple(config["mean"]), tuple(config["std"])
+    return Backbone(model, model, tuple(config["input_size"]), mean, std, stride)
 
 
 def _open(source: str) -> Backbone:

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
+from importlib.util import find_spec
 from typing import NamedTuple
 
 import torch
@@ -18,6 +20,7 @@ from .backbones import Backbone, open_backbone
 from .probe import Probe, fit_probe, held_out_logits
 
 DEFAULT_TEACHER = "facebook/dinov2-small"
+_SAME_IN_TIMM = "vit_small_patch14_dinov2.lvd142m"
 
 # Arithmetic for one labelling job: minutes on two cores, or on a GPU.
 _FLOPS = {"cpu": 3e13, "cuda": 1e16}
@@ -98,10 +101,18 @@ class Teacher:
         share = _FLOPS[self._kind] / max(images * counter.get_total_flops(), 1)
         side = stride * max(int(math.sqrt(share * height * width) / stride), -(-_SMALLEST_SIDE // stride))
         if share < 1 and side < min(height, width):
-            try:
+            with suppress(InputError):  # at its own size it is slow, but it works
                 self.set_side(side)
-            except InputError:
-                return  # it is slow, but it works
+
+    def identity(self) -> tuple[object, ...]:
+        """All that the features depend on."""
+        return (
+            self.weights_sha256,
+            type(self.model).__name__,
+            self.size,
+            self._backbone.mean,
+            self._backbone.std,
+        )
 
     @torch.no_grad()
     def features(self, images: Tensor, description: str | None = None) -> Tensor:
@@ -146,7 +157,7 @@ class Teacher:
         return logits
 
     def logits(self, images: Tensor, description: str | None = None) -> Tensor:
-        return self._classify(self.features(images, description))
+        return self.classify(self.features(images, description))
 
     def label(self, images: Tensor, description: str | None = None) -> Verdicts:
         """The verdicts are on the host."""
@@ -154,9 +165,9 @@ class Teacher:
 
     def __call__(self, pixels: Tensor) -> Tensor:
         """Logits for one batch of floats in [0, 1] on the device, with gradients, as an attack needs."""
-        return self._classify(self._features(pixels))
+        return self.classify(self._features(pixels))
 
-    def _classify(self, features: Tensor) -> Tensor:
+    def classify(self, features: Tensor) -> Tensor:
         return features if self.probe is None else self.probe(features)
 
     def _features(self, x: Tensor) -> Tensor:
@@ -175,6 +186,11 @@ class Teacher:
             self.model.set_input_size(img_size=size)
             self.model.to(self.device).requires_grad_(False)
         self.size = size
+
+
+def default_teacher() -> str:
+    """DINOv2's small model: strong with a linear probe, Apache-2.0, and trained without labels."""
+    return DEFAULT_TEACHER if find_spec("transformers") else _SAME_IN_TIMM
 
 
 def first_of_each_class(labels: Tensor, most: int) -> Tensor:

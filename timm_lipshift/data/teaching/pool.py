@@ -1,0 +1,122 @@
+"""List unlabelled images in any form that we read, and stream images at several sizes at once."""
+
+import os
+import tempfile
+import zipfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...errors import InputError
+from ..download import cache_folder
+from ..files import is_image, list_folder, list_zip
+from ..generated import GeneratedSet
+from ..memory import host_budget
+from ..pixels import MAX_SIDE, Size, resize, to_grey, to_uint8
+from ..readers import npz, parquet
+from ..scaling import Scale
+from ..sizing import choose_size
+from ..sources import NAMES, list_source
+from ..stored_images import ArrayImages, ImageFiles, StoredImages
+
+
+class Chunk(NamedTuple):
+    """Readable images: their places among those asked for, and their uint8 NCHW pixels at each size."""
+
+    places: np.ndarray
+    pixels: tuple[Tensor, ...]
+
+
+def list_pool(source: str) -> list[StoredImages]:
+    """Every image of every split. Labels are ignored, so a folder may be laid out in any way."""
+    path, failure = Path(source).expanduser(), None
+    is_tree = source not in NAMES and (path.is_dir() or path.suffix.lower() == ".zip")
+    if path.is_file() and path.suffix.lower() == ".npz":
+        return npz.list_images(path)
+    try:
+        listed = [listing.images for listing in list_source(source, allow_missing=True).values()]
+        if not (is_tree and all(isinstance(images, ImageFiles) for images in listed)):
+            return listed
+    except InputError as error:
+        if not (is_tree and path.exists()) or isinstance(error.__cause__, OSError | zipfile.BadZipFile):
+            raise
+        failure = error
+    tree = list_folder(path) if path.is_dir() else list_zip(path)
+    names = [file[-1].lower() for file in tree.paths]
+    if failure and any(name.endswith(".parquet") and not name.endswith(parquet.METADATA) for name in names):
+        raise failure
+    if files := [file for file in tree.paths if is_image(file[-1])]:
+        return [ImageFiles(tree, files)]
+    if path.is_dir() and (parts := [file for file in tree.paths if file[-1].lower().endswith(".npz")]):
+        return [images for part in parts for images in npz.list_images(tree.locate(part))]
+    raise failure if failure and names else InputError(f"{source} holds no images: it is empty.")
+
+
+def pool_of(generated: GeneratedSet, where: str) -> list[StoredImages]:
+    def runs(count: int) -> Iterator[np.ndarray]:
+        for start in range(0, len(generated), count):
+            yield generated.take(range(start, min(start + count, len(generated))))[0].numpy()
+
+    return [ArrayImages((len(generated), *generated.take([])[0].shape[1:]), runs, where)]
+
+
+def shared_size(groups: Sequence[Sequence[StoredImages]], largest: Size) -> Size:
+    """The most detail, up to `largest`, that all groups have. Blurrier images would look foreign."""
+    sizes = [largest, *(choose_size(group, MAX_SIDE) or largest for group in groups)]
+    return min(size[0] for size in sizes), min(size[1] for size in sizes)
+
+
+def read_chunks(
+    parts: Sequence[tuple[StoredImages, np.ndarray]],
+    sizes: Sequence[Size],
+    channels: int,
+    scale: Scale,
+    count: int,
+) -> Iterator[Chunk]:
+    """Decode the given rows once, in chunks of `count` or a few more. Unreadable files are left out."""
+    waiting: list[tuple[np.ndarray, ...]] = []
+    held = start = 0
+
+    def joined() -> Chunk:
+        places, *pixels = map(np.concatenate, zip(*waiting, strict=True))
+        return Chunk(places, tuple(map(torch.from_numpy, pixels)))
+
+    for images, rows in parts:
+        for found, block in images.read(rows, lambda _: None, scale):
+            copies = (_in_channels(resize(to_uint8(block), size), channels) for size in sizes)
+            waiting.append((start + np.searchsorted(rows, found), *copies))
+            held += len(found)
+            if held >= count:
+                yield joined()
+                waiting, held = [], 0
+        start += len(rows)
+    if waiting:
+        yield joined()
+
+
+def allocate(shape: tuple[int, ...]) -> np.ndarray:
+    """Room for uint8 images: in memory, or in a file that the system removes however the process ends."""
+    size = int(np.prod(shape))
+    if size <= host_budget():
+        return np.empty(shape, np.uint8)
+    try:
+        cache_folder().mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=cache_folder()) as file:
+            if hasattr(os, "posix_fallocate"):  # A disk that fills up under a sparse map kills the process.
+                os.posix_fallocate(file.fileno(), 0, size)
+            return np.memmap(file, np.uint8, "r+", shape=shape)
+    except OSError as error:
+        raise InputError(
+            f"The extra images need {size / 1e6:,.0f} MB, too much for memory, and {cache_folder()} cannot "
+            f"hold them ({error}). Set LIPSHIFT_DATA to a folder with room, or set a smaller data.img_size."
+        ) from error
+
+
+def _in_channels(block: np.ndarray, channels: int) -> np.ndarray:
+    if block.shape[1] == channels:
+        return block
+    return to_grey(block) if channels == 1 else block.repeat(channels, axis=1)

@@ -1,0 +1,223 @@
+"""Have a teacher label a run's extra images. The processes share the chunks, and meet only on the host."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate import PartialState
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from ..data import GeneratedSet, ImageSet, Splits
+from ..data.pixels import Size
+from ..data.scaling import Scale
+from ..data.sources import list_source
+from ..data.splits import DEFAULT_SEED, Selection, plan_splits
+from ..data.stored_images import StoredImages
+from ..data.teaching import CopyFinder, Teacher, default_teacher
+from ..data.teaching.balance import surplus
+from ..data.teaching.cache import cached_features, features_folder
+from ..data.teaching.judge import Judge
+from ..data.teaching.pool import allocate, list_pool, pool_of, read_chunks, shared_size
+from ..data.teaching.teacher import first_of_each_class
+from ..errors import InputError
+from ..models.value_range import as_value_range
+from ..terminal import printable_lines
+from .config import DataConfig
+from .lesson import REASONS, Lesson, describe, describe_dropped, relabels
+from .team import Team
+
+# A probe gains little from more labelled images than these.
+_FITTED, _FITTED_PER_CLASS = {"cpu": 2_000, "cuda": 20_000}, 20
+# A stopped run loses one chunk: seconds of work.
+_CHUNK, _CHUNK_PIXELS = {"cpu": 256, "cuda": 8192}, 1 << 27
+_KEPT = -1
+_FATE = {reason: number for number, reason in enumerate(REASONS)}
+
+
+def teach(data: DataConfig, splits: Splits, generated: GeneratedSet | None, team: Team) -> Lesson:
+    """Every process must call this, outside `team.together`. Only the cache is written to."""
+    with team.together():
+        work = _Labelling(data, splits, generated, team)
+        own = work.labelled_features()
+    if len(set(team.gather((work.count, len(work.labelled.rows), work.chunk, work.teacher.identity())))) > 1:
+        raise InputError("The processes disagree on the teacher or its images. Give every node the same ones")
+    shared = team.gather(own)
+    with team.together():
+        judge = work.fit([chunk for chunks in shared for chunk in chunks])
+        verdicts = work.judge_pool(judge)
+    shared = team.gather(verdicts)
+    with team.together():
+        lesson = work.finish([chunk for chunks in shared for chunk in chunks])
+    del work, judge
+    torch.cuda.empty_cache()  # training decides by the free memory what to keep on the device
+    return lesson
+
+
+class _Labelling:
+    def __init__(self, data: DataConfig, splits: Splits, generated: GeneratedSet | None, team: Team) -> None:
+        self.data, self.splits, self.team = data, splits, team
+        self.source = data.generated if relabels(data) else data.unlabelled
+        self.pool: list[StoredImages] = list_pool(data.unlabelled) if data.unlabelled else []
+        if generated and relabels(data):
+            self.pool = pool_of(generated, str(self.source))
+        self.count = sum(map(len, self.pool))
+        device = PartialState().device
+        kind = "cuda" if device.type == "cuda" else "cpu"
+        self.labelled = _to_fit(data, _FITTED[kind])
+
+        self.name = data.teacher or default_teacher()
+        if not data.teacher:
+            self._say(f"The teacher is {self.name}, which learnt without labels. --teacher names another.")
+        self.teacher = Teacher(self.name, device, data.teacher_side)
+        if not data.teacher_side:
+            self.teacher.afford(self.count + len(self.labelled.rows))
+        groups = [[self.labelled.images], *[self.pool] * bool(self.count)]
+        self.size = shared_size(groups, self.teacher.size)
+        self.channels, height, width = splits.train.images.shape[1:]
+        self.student_size: Size = (height, width)
+        largest = max(height * width, self.size[0] * self.size[1])
+        self.chunk = max(min(_CHUNK[kind], _CHUNK_PIXELS // largest), 1)
+        self.scale = Scale(as_value_range(data.value_range))
+        self.fitted, self.pixels = 0, np.empty(0, np.uint8)
+        self._say(
+            f"The teacher works at {'x'.join(map(str, self.teacher.size))} (data.teacher_side sets that). "
+            f"Its work is cached in {features_folder()}, so the same command never repeats it."
+        )
+
+    def labelled_features(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """This process's chunks, each with its places."""
+        parts, own = [(self.labelled.images, self.labelled.rows)], []
+        chunks = read_chunks(
+            parts, [self.size], self.channels, Scale(as_value_range(self.data.value_range)), self.chunk
+        )
+        with self._bar("Fitting the teacher", len(self.labelled.rows)) as bar:
+            for index, (places, (pixels,)) in enumerate(chunks):
+                if index % self.team.size == self.team.rank:
+                    own.append((places, cached_features(self.teacher, pixels).cpu().numpy()))
+                bar.update(len(places))
+        return own
+
+    def fit(self, chunks: Sequence[tuple[np.ndarray, ...]]) -> Judge:
+        places, features = _in_order(chunks)
+        labels, self.fitted = torch.from_numpy(self.labelled.labels[places]), len(places)
+        judge = Judge(self.teacher, torch.from_numpy(features), labels, self.splits.train.classes)
+        accuracy, baseline = self.teacher.held_out_accuracy or 0, int(labels.bincount().max()) / len(labels)
+        self._say(
+            f"The teacher's held-out accuracy is {accuracy:.1%}, by cross-validation on {len(labels):,} "
+            "training images."
+        )
+        if accuracy < baseline + (1 - baseline) / 4:
+            self._say(
+                f"Warning: always giving one answer would get {baseline:.1%}, so this teacher's labels may "
+                "do harm. Try another --teacher, a larger data.teacher_side, or more labelled images."
+            )
+        return judge
+
+    def judge_pool(self, judge: Judge) -> list[tuple[np.ndarray, ...]]:
+        """Hold all images at the student's size. Give this process's places, labels, confidence and fates."""
+        if not self.count:
+            return []
+        splits, device, own = self.splits, self.teacher.device, []
+        held_out = CopyFinder(torch.cat([splits.validation.images, splits.test.images]), device)
+        training = CopyFinder(splits.train.images, device)
+        self.pixels = allocate((self.count, *self.student_size, self.channels))
+        parts = [(images, np.arange(len(images))) for images in self.pool]
+        chunks = read_chunks(parts, [self.size, self.student_size], self.channels, self.scale, self.chunk)
+        with self._bar("Labelling", self.count) as bar:
+            for index, (places, (large, small)) in enumerate(chunks):
+                self.pixels[places] = small.permute(0, 2, 3, 1).numpy()
+                if index % self.team.size == self.team.rank:
+                    judged = judge(cached_features(self.teacher, large))
+                    marks: dict[str, Tensor] = {  # the first that applies is the reason
+                        "held_out_copies": held_out(small),
+                        "training_copies": training(small),
+                        "foreign": judged.is_foreign & self.data.drop_foreign,
+                        "doubtful": judged.is_doubtful,
+                    }
+                    fates = np.select(
+                        [mark.numpy() for mark in marks.values()], [_FATE[key] for key in marks], _KEPT
+                    )
+                    own.append((places, judged.labels.numpy(), judged.confidence.numpy(), fates))
+                bar.update(len(places))
+        return own
+
+    def finish(self, chunks: Sequence[tuple[np.ndarray, ...]]) -> Lesson:
+        record: dict[str, Any] = {
+            "name": self.name,
+            "is_local": self.name.startswith("local-dir:") or Path(self.name).expanduser().exists(),
+            "weights_sha256": self.teacher.weights_sha256,
+            "input_size": list(self.teacher.size),
+            "fitted_images": self.fitted,
+            "held_out_accuracy": self.teacher.held_out_accuracy,
+            "labels": "model-labelled",
+            "source": self.source,
+            "images": self.count,
+            "kept": 0,
+        }
+        if not self.source:
+            self._say(
+                "Warning: the teacher has no images to label, so it does not help this run. Give it some "
+                "with --unlabelled PATH or --generated PATH."
+            )
+            return Lesson(record, None)
+        if not chunks:
+            raise InputError(" ".join([f"{self.source} has no readable image.", *self.scale.warnings()]))
+        places, labels, confidence, fates = _in_order(chunks)
+        fit = np.flatnonzero(fates == _KEPT)
+        fates[fit[surplus(labels[fit], confidence[fit])]] = _FATE["surplus"]
+        dropped = {reason: int((fates == fate).sum()) for reason, fate in _FATE.items()}
+        dropped["unreadable"] = self.count - len(places)
+        places, labels, classes = places[fates == _KEPT], labels[fates == _KEPT], self.splits.train.classes
+        if not len(places):
+            remedy = " data.drop_foreign=false keeps unlike ones." * bool(dropped["foreign"])
+            raise InputError(
+                f"None of the {self.count:,} images of {self.source} can be used: "
+                f"{', '.join(describe_dropped(dropped))}. Give other images of your classes.{remedy}"
+            )
+        for start in range(0, len(places), self.chunk):  # in place: they may not fit in memory
+            moved = self.pixels[places[start : start + self.chunk]]
+            self.pixels[start : start + len(moved)] = moved
+        counts = np.bincount(labels, minlength=len(classes)).tolist()
+        record |= {"kept": len(places), "dropped": dropped, "kept_by_class": counts}
+        warnings = [f"Warning: {warning}" for warning in self.scale.warnings()]
+        self._say("\n".join([*describe(record, classes), *warnings]))
+        images = torch.from_numpy(self.pixels[: len(places)]).permute(0, 3, 1, 2)
+        return Lesson(record, ImageSet(images, torch.from_numpy(labels), classes))
+
+    def _bar(self, description: str, total: int) -> tqdm:
+        interval = 0.5 if sys.stderr.isatty() else 30
+        return tqdm(
+            desc=description,
+            total=total,
+            unit="image",
+            delay=2,
+            mininterval=interval,
+            disable=not self.team.is_main,
+        )
+
+    def _say(self, text: str) -> None:
+        if self.team.is_main:
+            print(printable_lines(text), file=sys.stderr)
+
+
+def _to_fit(data: DataConfig, most: int) -> Selection:
+    """Training images as their files hold them. Validation and test labels go no further than this."""
+    found = list_source(data.source, allow_missing=data.skip_corrupt, labels=data.labels)
+    train = plan_splits(found, data.source, data.validation_fraction, DEFAULT_SEED).selections[0]
+    if len(train.rows) <= most:
+        return train
+    order = np.random.default_rng(0).permutation(len(train.rows))  # neighbouring files are often alike
+    per_class = max(most // len(np.unique(train.labels)), _FITTED_PER_CLASS)
+    is_chosen = np.zeros(len(order), dtype=bool)
+    is_chosen[order[first_of_each_class(torch.from_numpy(train.labels[order]), per_class).numpy()]] = True
+    return train.where(is_chosen)
+
+
+def _in_order(chunks: Sequence[tuple[np.ndarray, ...]]) -> list[np.ndarray]:
+    """Join each field of the chunks, whose first field is their images' places."""
+    ordered = sorted(chunks, key=lambda chunk: chunk[0][0])
+    return [np.concatenate(field) for field in zip(*ordered, strict=True)]
