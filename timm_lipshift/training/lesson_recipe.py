@@ -22,7 +22,7 @@ _STEPS_A_PASS = 64
 
 def refit(
     config: TrainConfig, keep: Collection[str], real: int, extra: int, flops: int, processes: int
-) -> tuple[TrainConfig, list[str]]:
+) -> tuple[TrainConfig, tuple[str, ...]]:
     """Give the config and notes for the user. `flops` is the model's forward pass for one image."""
     device = "cuda" if runtime.device_type() == "cuda" else "cpu"
     chosen: dict[str, Any] = {}
@@ -43,6 +43,5 @@ def refit(
     if config.prove_every:
         settle("prove_every", math.ceil(epochs / 10), config.prove_every)
     settings = " ".join(f"{key}={value}" for key, value in chosen.items())
-    return with_values(config, chosen), [f"With the extra images, these apply instead:\n  {settings}"] * bool(
-        chosen
-    )
+    note = f"With the extra images, these apply instead:\n  {settings}"
+    return with_values(config, chosen), (note,) if chosen else ()

@@ -122,7 +122,7 @@ def _prepare(
         if lesson and generated and keep is not None and not earlier:
             sizes = len(splits.train), len(generated), runtime.forward_flops(sketch)
             config, remarks = lesson_recipe.refit(config, keep, *sizes, team.size)
-            data, notes = config.data, notes + remarks
+            data, notes = config.data, [*notes, *remarks]
             limits.check(config, sketch, team.size)
         images_to_see = config.epochs * len(splits.train) * (1 + data.generated_ratio if generated else 1)
         images_to_see = min(images_to_see, config.batch_size * (config.max_steps or sys.maxsize))

@@ -49,9 +49,9 @@ def teach(data: DataConfig, splits: Splits, generated: GeneratedSet | None, team
     with team.together():
         judge = work.fit([chunk for chunks in shared for chunk in chunks])
         verdicts = work.judge_pool(judge)
-    shared = team.gather(verdicts)
+    judged = team.gather(verdicts)
     with team.together():
-        lesson = work.finish([chunk for chunks in shared for chunk in chunks])
+        lesson = work.finish([chunk for chunks in judged for chunk in chunks])
     del work, judge
     torch.cuda.empty_cache()  # training decides by the free memory what to keep on the device
     return lesson
@@ -121,7 +121,8 @@ class _Labelling:
         """Hold all images at the student's size. Give this process's places, labels, confidence and fates."""
         if not self.count:
             return []
-        splits, device, own = self.splits, self.teacher.device, []
+        splits, device = self.splits, self.teacher.device
+        own: list[tuple[np.ndarray, ...]] = []
         held_out = CopyFinder(torch.cat([splits.validation.images, splits.test.images]), device)
         training = CopyFinder(splits.train.images, device)
         self.pixels = allocate((self.count, *self.student_size, self.channels))
