@@ -25,6 +25,8 @@ _FLAG_KEYS = {
     "epochs": "epochs",
     "seed": "seed",
     "generated": "data.generated",
+    "unlabelled": "data.unlabelled",
+    "teacher": "data.teacher",
     "skip_corrupt": "data.skip_corrupt",
 }
 
