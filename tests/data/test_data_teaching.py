@@ -81,7 +81,7 @@ def test_unusable_teachers_are_refused_by_cause(tmp_path, monkeypatch):
     folder = save_transformers(tmp_path / "vision")
     with pytest.raises(InputError, match="cannot take images of 4x4"):
         Teacher(folder, side=4)
-    with monkeypatch.context() as patch, pytest.raises(InputError, match=r"\.\[teacher\]"):
+    with monkeypatch.context() as patch, pytest.raises(InputError, match="pip install 'transformers>="):
         patch.setitem(sys.modules, "transformers", None)
         Teacher(folder)
     weights = Teacher(folder).model.state_dict()

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ...errors import InputError
 from ...models import CertifiedModel, open_model
+from ...requirements import how_to_install
 
 _HUB_PREFIXES = ("hf-hub:", "hf_hub:")
 _USUAL_STRIDE = 32
@@ -94,8 +95,8 @@ def _of_transformers(place: str | Path) -> Backbone:
         import transformers
     except ImportError:
         raise InputError(
-            f'{place} is a transformers model, which needs: pip install ".[teacher]". Or name a timm model, '
-            "such as vit_small_patch14_dinov2.lvd142m"
+            f"{place} needs transformers, unlike a timm model such as vit_small_patch14_dinov2.lvd142m. "
+            + how_to_install("teacher")
         ) from None
     name, _, revision = place.partition("@") if isinstance(place, str) else (str(place), "", "")
     with _quiet(transformers.logging):
