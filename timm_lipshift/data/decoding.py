@@ -1,4 +1,8 @@
-"""From an image file to its upright pixels: picks the library that reads it exactly."""
+"""From an image file to its upright pixels: picks the library that reads it exactly.
+
+The content decides the format. Pillow decodes, and tifffile or libpng where Pillow would lose bits. AVIF and
+colour HEIC are read at 8 bits. Signed and wider integers count as unsigned 16-bit ones, if their values fit.
+"""
 
 import warnings
 from collections.abc import Callable, Iterator

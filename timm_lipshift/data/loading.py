@@ -38,9 +38,14 @@ def load_splits(
     """Read a named or local data set into memory, or onto disk if it is too large.
 
     Images are resized to `img_size` (height, width), else to a size chosen from the files within
-    `max_side`, and converted to `channels`. A split that the source lacks is a stratified cut from its
-    training set, fixed by `seed`. `labels` is `folders`, a table, a column or `TABLE:COLUMN`.
-    `value_range` gives the measured values that become black and white.
+    `max_side`; with neither, mixed sizes are an error. They are rounded to uint8 before and after, and
+    converted to `channels`. Without that, arrays keep theirs, and files get three unless all are grey.
+
+    A split that the source lacks is a stratified cut from its training set, fixed by `seed`. A test split
+    without labels is ignored. `labels` is `folders`, a table, a column or `TABLE:COLUMN`. `value_range` gives
+    the measured values that become black and white.
+
+    A set on disk is mapped read-only: clone its `images` before writing to them.
     """
     check_seed(seed)
     if not 0 <= validation_fraction < 1:

@@ -31,7 +31,11 @@ _CHOICES = (*SPLIT_NAMES, UNSPLIT, HELD_OUT)
 
 
 class Sample(NamedTuple):
-    """`pixels` is CHW at the file's size and with its channels: uint8, or float64 in [0, 1]."""
+    """`pixels` is CHW at the file's size and with its channels: uint8, or float64 in [0, 1].
+
+    `name` is a path relative to the source (to its folder, for a table or one image), or a row number. Rows
+    from several splits read `train/0`.
+    """
 
     name: str
     pixels: torch.Tensor
@@ -126,6 +130,10 @@ def open_samples(
     `split` is by default the source's test split, else its validation split, else all its images. Labels
     index `classes`, the model's names, and without them the source's own. `labels` is as for `load_splits`,
     and so is `value_range`: pass the model's.
+
+    By default a labelled split wins over an unlabelled one, and `all` is unlabelled if any split is.
+    `held-out` is the test split that `load_splits` cuts at its default seed, and in a source without splits
+    `train` is the rest. Arrays are read in blocks, but CIFAR's files and those in Fortran order whole.
     """
     if split is not None and split.lower() not in _CHOICES:
         raise InputError(f"{split!r} is not a split. Choose from {', '.join(_CHOICES)}.")

@@ -110,7 +110,10 @@ def _training_listing(found: Listings, source: str) -> Listing:
 
 
 def _refuse_identifiers(train: Listing, test: Listing | None, source: str) -> None:
-    """Each would become a class of the model, at great cost and to no use."""
+    """Each would become a class of the model, at great cost and to no use.
+
+    Class folders and stored class names are exempt.
+    """
     assert train.labels is not None
     used, is_cheap = train.used_classes(), len(train.classes) <= _CHEAP_CLASSES
     if train.lists_classes or (is_cheap and test is not None and set(test.used_classes()) <= set(used)):

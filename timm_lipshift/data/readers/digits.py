@@ -1,4 +1,4 @@
-"""scikit-learn's 8x8 handwritten digits."""
+"""scikit-learn's 8x8 handwritten digits, with their values 0..16 scaled to 0..255."""
 
 import numpy as np
 import torch

@@ -81,6 +81,7 @@ def read(file: IO[bytes], origin: str, path: RelativePath, finder: FileFinder, c
 
 
 def _read_code_page(content: bytes, reader: "_Reader") -> Table | None:
+    """Take the first under which all the files exist, and warn if a class name is not ASCII."""
     for name in _CODE_PAGES:
         try:
             if (table := reader.read_text(content.decode(name))) and not table.missing:

@@ -1,4 +1,7 @@
-"""The tables that lie among a tree's images, or the one that the user names."""
+"""The tables that lie among a tree's images, or the one that the user names.
+
+Lists of classes, the output of `lipshift certify`, and files with `submission` in their name are ignored.
+"""
 
 import re
 from pathlib import Path
