@@ -32,7 +32,10 @@ class Backbone(NamedTuple):
 
 
 def open_backbone(source: str, role: str = "teacher") -> Backbone:
-    """`source` is a timm name, a Hub repo with or without `hf-hub:`, or a folder."""
+    """`source` is a timm name, a Hub repo with or without `hf-hub:`, or a folder.
+
+    A model of transformers must have safetensors, and its remote code is never run.
+    """
     try:
         return _open(source)
     except InputError:

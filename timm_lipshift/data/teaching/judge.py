@@ -1,4 +1,8 @@
-"""Which of a teacher's labels to trust. The limits come from labelled images that it was not fitted to."""
+"""Which of a teacher's labels to trust. The limits come from labelled images that it was not fitted to.
+
+A label is doubtful below a probability of 0.6, or what 95% held-out accuracy needs, but never above the
+held-out median. Some foreign images pass for the user's, and about 5% of the user's are taken for foreign.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple

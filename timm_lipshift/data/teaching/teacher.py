@@ -48,6 +48,7 @@ class Teacher:
 
     Images are uint8 NCHW of any size and number, on any device, with 1 or 3 channels. They are resized to
     `size` on the teacher's device, where features and logits stay. Until `fit`, logits are the features.
+    After it, call `label`, `logits` or `features`.
     """
 
     def __init__(
