@@ -1,6 +1,9 @@
 """Measure a shipped checkpoint as loaded, and write its record and card into hub_cards/.
 
-Without --data the record is kept, and only the parts given are replaced.
+Only the parts given are replaced, and nothing is kept of a record about other weights. With no options the
+card is rendered again. --data measures clean accuracy, and VRA at 36, 72 and 108/255: on a whole .npz, or on
+a data set's test split. Each --run, in order, gives a training stage's time and command, with the settings in
+which it left its --recipe. --attack is refused if it is about other weights, or contradicts a certificate.
 """
 
 import argparse

@@ -19,7 +19,8 @@ def push_model(source: str | Path, repo: str, private: bool = False) -> str:
     """Upload weights, config and card in one commit, and give the repo's URL.
 
     `source` is a timm name, `hf-hub:REPO`, an exported folder or a run's folder. It is only read. Nothing is
-    sent until the files to be uploaded have been loaded afresh and proven.
+    sent until the files to be uploaded have been loaded afresh and proven. Pickled weights go up as
+    safetensors.
     """
     check_name_and_token(repo)
     with TemporaryDirectory() as folder:
