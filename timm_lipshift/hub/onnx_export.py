@@ -26,7 +26,8 @@ def export_onnx(
     """Export a model, or anything that `open_model` takes, and give the result of the check.
 
     With a `size`, (height, width) or (height, width, channels), the file takes uint8 images of that size, and
-    answers as a `Predictor` does. Without, it takes the model's own float32 pixels.
+    answers as a `Predictor` does. Without, it takes the model's own float32 pixels. A `Predictor` as the
+    source needs a `size`.
 
     If onnxruntime disagrees with `certify`, this raises `CheckFailedError` and leaves `file` as it was.
     """

@@ -1,4 +1,7 @@
-"""Trace the code that `certify` runs into an ONNX graph, with the proven bounds as constants."""
+"""Trace the code that `certify` runs into an ONNX graph, with the proven bounds as constants.
+
+Branches at scale zero and unused channels are left out of the file.
+"""
 
 import json
 import logging
