@@ -66,11 +66,13 @@ def generate(settings: Generation, output: str | Path) -> dict[str, int] | None:
     Call it again to resume. Launched processes share the chunks, through the output's folder.
     """
     from accelerate import PartialState
+    from accelerate.utils import parse_flag_from_env
 
     output = Path(output)
     if output.suffix != ".npz" or output.exists():
         raise InputError(f"The output must be a new file that ends in .npz; got {output}")
-    state = PartialState(cpu=not torch.cuda.is_available(), timeout=timedelta(hours=2))  # for downloads
+    on_cpu = not torch.cuda.is_available() or parse_flag_from_env("ACCELERATE_USE_CPU")
+    state = PartialState(cpu=on_cpu, timeout=timedelta(hours=2))  # for downloads
     sampler = Sampler(
         settings.diffusion,
         settings.timesteps or settings.steps,
