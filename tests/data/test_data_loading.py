@@ -225,7 +225,7 @@ def test_only_a_set_that_fits_moves_to_the_device(tmp_path, monkeypatch, budget,
     train = load_splits(write(tmp_path, RGB[:8])).train
     monkeypatch.setenv("LIPSHIFT_MEMORY_MB", budget)
     batches = Batches(train, batch_size=4, seed=0, crop_padding=1, device="meta")
-    assert batches._images.device.type == home
+    assert batches._real[0].device.type == home
     assert [tensor.device.type for tensor in batches.batch(0)] == ["meta", "meta"]
 
 

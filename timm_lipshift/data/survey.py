@@ -48,9 +48,9 @@ def describe_duplicates(parts: dict[str, ImageSet], origin: Callable[[str, int],
     images = {name: part.images.flatten(1).numpy() for name, part in parts.items()}
     probes = {name: _probe(rows) for name, rows in images.items()}
     for first, second in combinations(parts, 2):
-        known = _hashes(images[first], np.isin(probes[first], probes[second]))
+        known = _hashes(images[first], np.isin(probes[first], probes[second], kind="sort"))
         index_of = {digest: index for index, digest in known}
-        candidates = _hashes(images[second], np.isin(probes[second], probes[first]))
+        candidates = _hashes(images[second], np.isin(probes[second], probes[first], kind="sort"))
         if pairs := [(index_of[digest], index) for index, digest in candidates if digest in index_of]:
             yield (
                 f"The {second} split has {_count(len(pairs), 'duplicate')} of {first} images, which can "

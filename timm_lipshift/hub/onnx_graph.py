@@ -97,7 +97,8 @@ def _traced(
             (example,),
             input_names=[input_name],
             output_names=output_names,
-            dynamic_shapes=({0: torch.export.Dim("batch")},),
+            # torch 2.9 tells a batch of one by its strides, which the ONNX graph does not have.
+            dynamic_shapes=({0: torch.export.Dim("batch", min=2)},),
             opset_version=_OPSET,
             # Its rewrites take numbers near 0 or 1 for those, and so would drop parts of the allowance.
             optimize=False,

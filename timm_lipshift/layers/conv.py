@@ -44,6 +44,12 @@ def orthogonal_(weight: Tensor) -> None:
             weight.copy_(nn.init.orthogonal_(torch.empty_like(weight, dtype=torch.float32)))
 
 
+def identity_(weight: Tensor) -> None:
+    """`nn.init.dirac_` for a square 1x1 kernel, without its loop over the channels."""
+    if not weight.is_meta:
+        nn.init.eye_(weight.data[:, :, 0, 0])
+
+
 def kernel_bound(kernel: Enclosure, size: Size) -> tuple[float, str]:
     """Bound a zero-padded 3x3 convolution, or its centre tap alone, and name the method."""
     if kernel.value.shape[2] == 1:

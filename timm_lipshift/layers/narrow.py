@@ -59,7 +59,7 @@ class Pick(nn.Module):
             raise RuntimeError(f"Expected an input of {self.count} channels, and got {x.shape[0]}")
         if self.is_prefix:
             return x if len(self.index) == self.count else x[: len(self.index)]
-        return (F.pad(x, (0, 0, 0, 0, 0, 0, 0, 1)) if self.pads else x).index_select(0, self.index)
+        return (torch.cat([x, torch.zeros_like(x[:1])]) if self.pads else x).index_select(0, self.index)
 
 
 class Widen(nn.Module):

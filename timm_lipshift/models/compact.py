@@ -21,6 +21,7 @@ from ..layers import (
     Shift,
     provable,
 )
+from ..layers.conv import identity_
 from .base import CertifiedModel
 from .builder import require_counts
 
@@ -34,7 +35,7 @@ def _unit(**layers: nn.Module) -> LipschitzSequential:
 
 def _shifting_unit(width: int) -> LipschitzSequential:
     conv = PatchConv(width, width)
-    nn.init.dirac_(conv.weight)
+    identity_(conv.weight)
     return _unit(shift=Shift(SHIFT_DIVISIONS), norm=ChannelCenter(), conv=conv)
 
 

@@ -23,6 +23,7 @@ from ..layers import (
     Shift,
     provable,
 )
+from ..layers.conv import identity_
 from .base import CertifiedModel
 from .builder import build, record_shape, require_counts, require_rates, variant_cfgs
 
@@ -37,7 +38,7 @@ def _unit(conv: PatchConv, activation: str, shift: Shift | None = None) -> Lipsc
 
 def _block(width: int, activation: str, shift_divisions: int, **factory: Any) -> LipschitzSequential:
     conv = PatchConv(width, width, **factory)
-    nn.init.dirac_(conv.weight)
+    identity_(conv.weight)
     return _unit(conv, activation, Shift(shift_divisions, circular=True))
 
 
