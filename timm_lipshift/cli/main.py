@@ -9,6 +9,7 @@ from torch import OutOfMemoryError
 from lipshift_cli.parser import parse
 
 from ..errors import CertificationError, CheckFailedError, DivergenceError, InputError
+from ..models.registry import import_users_modules
 from ..terminal import guarded_output
 from . import attack, calibrate, certify, demo, doctor, export, generate, push, report, sweep, train, verify
 
@@ -40,6 +41,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _run(args: argparse.Namespace) -> int:
     try:
+        import_users_modules()
         return int(_COMMANDS[args.command].run(args))
     except (InputError, OSError) as error:
         return _fail(error, 2)

@@ -10,6 +10,7 @@ from typing import Any
 from .. import hub
 from ..audit.figures import bound_text, radius_text, share_text
 from ..errors import InputError
+from ..models.registry import is_ours, is_users
 from ..terminal import command_line
 from ..training import TrainConfig, checkpoint, folder, load_config, shipped_configs, train
 from ..training.config import ModelConfig
@@ -70,6 +71,8 @@ def summary(results: dict[str, Any], output: Path, skip_corrupt: bool = False) -
     if results.get("labels"):
         command.append(f"--labels={results['labels']}")
     command += [*["--skip-corrupt"] * skip_corrupt, "--output", _word(output / "certificate.json")]
+    if is_users(results.get("model", "")):
+        lines.append(f"Wherever it is loaded, first import the module that registers {results['model']}.")
     return "\n".join(
         [
             *lines,
@@ -91,7 +94,7 @@ def _plan(args: Namespace) -> tuple[TrainConfig, Path, set[str] | None]:
     recipe = args.config or (model if model in shipped_configs() else ModelConfig().name)
     fine_tuning = not args.config and not is_from_scratch(model)
     name = _tuned_name(model) if fine_tuning else Path(recipe).name.removesuffix(".yaml")
-    output = args.output or Path("runs") / name
+    output = args.output or Path("runs") / (model if is_users(model) and not args.config else name)
     if args.config:
         return load_config(recipe, overrides), output, None
     if args.resume and (output / "config.yaml").is_file():
@@ -99,7 +102,7 @@ def _plan(args: Namespace) -> tuple[TrainConfig, Path, set[str] | None]:
     # A run that was killed before it wrote anything starts again, if the command says what to train.
     if args.resume and not folder.holds_run(output) and not given.keys() & {"data.source", "model.name"}:
         raise InputError(f"There is nothing to resume: {output} holds no run")
-    if is_from_scratch(model) and model.startswith("lipshift_") and not asks_for_dense(given):
+    if is_ours(model) and model.startswith("lipshift_") and not asks_for_dense(given):
         recipe = "lipshift_compact"
     return load_config(recipe, overrides), output, set(given)
 

@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 
 from ..audit.figures import bound_text, share_text
+from ..models.registry import is_users
 from ..models.value_range import unit_text
 from .datasets import DATASETS
 from .markdown import code_block, json_list, table, text
@@ -69,10 +70,16 @@ def _metadata(record: CardRecord, title: str) -> dict[str, Any]:
 def _introduction(record: CardRecord) -> Iterator[str]:
     architecture = record.name.partition(".")[0]
     family = "a norm-preserving design after" if architecture.startswith("lipshiftv2") else "the network of"
+    origin = (
+        f"It is `{architecture}`, the uploader's own architecture, proven by timm-lipshift. The proof is "
+        "only as true as the `prove` of any layer that the uploader wrote."
+        if is_users(architecture)
+        else f"It is timm-lipshift's `{architecture}`, {family} {_PAPER}. "
+        "**These are not the paper's weights.**"
+    )
     yield (
         "An image classifier whose predictions come with a proven radius: no smaller l2 change to the image "
-        f"can alter them. It is timm-lipshift's `{architecture}`, {family} {_PAPER}. "
-        "**These are not the paper's weights.**"
+        f"can alter them. {origin}"
     )
     if record.note:
         yield f"**What was trained.** {text(record.note)}"
@@ -82,7 +89,9 @@ def _usage(record: CardRecord, repo: str | None) -> Iterator[str]:
     channels, height, width = record.input_size
     takes_pictures = channels in (1, 3) and not record.value_range
     lines = [
-        "import timm, timm_lipshift  # the second import registers the architecture",
+        "import timm  # also import the uploader's module, which registers the architecture"
+        if is_users(record.name.partition(".")[0])
+        else "import timm, timm_lipshift  # the second import registers the architecture",
         "from PIL import Image" if takes_pictures else "import torch",
         "",
         f'model = timm.create_model("{f"hf-hub:{repo}" if repo else record.name}", pretrained=True).eval()',

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import timm
 import yaml
 from pydantic import ConfigDict
 
 from ..errors import InputError
+from ..models.registry import is_architecture
 from ..models.shipped import SHIPPED
 from .datasets import DATASETS
 from .record import HIDDEN_PATH, Accuracy, CardRecord, Certified, Count, Name, NonNegative, Part, Share, Stage
@@ -138,7 +138,7 @@ def _public(key: str, value: Any) -> Any:
     if value is None or isinstance(value, int | float):
         return value
     if key == "model.name":
-        is_known = value in (*SHIPPED, *timm.list_models("lipshift*")) or str(value).startswith("hf-hub:")
+        is_known = str(value) in SHIPPED or is_architecture(str(value)) or str(value).startswith("hf-hub:")
     else:
         is_known = key in _CHOICES or (key == "data.source" and str(value) in DATASETS)
     return value if is_known else HIDDEN_PATH

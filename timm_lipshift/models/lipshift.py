@@ -312,6 +312,8 @@ def _expanded(state: State, model: LipShiFT) -> State:
 def _create(
     variant: str, pretrained: bool, embed_dim: int, depths: Sequence[int], /, **kwargs: Any
 ) -> LipShiFT:
+    if pretrained:  # as when a run fine-tunes: the paper's rates would wreck weights trained without them
+        kwargs = {"drop_rate": 0.0, "drop_path_rate": 0.0} | kwargs
     with kernels_about_to_be_loaded(pretrained):
         return build(
             LipShiFT,

@@ -12,6 +12,7 @@ import torch
 from ..errors import InputError
 from .base import CertifiedModel
 from .hub_cache import or_cached
+from .registry import IMPORT_HINT, is_ours, is_users
 
 
 def open_model(source: str | Path, **arguments: Any) -> CertifiedModel:
@@ -28,7 +29,9 @@ def open_model(source: str | Path, **arguments: Any) -> CertifiedModel:
     except InputError:
         raise
     except Exception as error:  # timm, the Hub client and safetensors each raise their own kinds
-        raise InputError(f"Cannot load the model {source}: {' '.join(str(error).split())}") from error
+        reason = " ".join(str(error).split())
+        hint = f". {IMPORT_HINT}" if reason.startswith("Unknown model") else ""
+        raise InputError(f"Cannot load the model {source}: {reason}{hint}") from error
     if not isinstance(model, CertifiedModel):
         raise InputError(f"{source} is a {type(model).__name__}, which has no proven bound")
     return model.eval()
@@ -39,12 +42,14 @@ def timm_name(source: str | Path) -> str:
     name = str(source)
     if isinstance(source, str) and name.startswith(("hf-hub:", "hf_hub:")):
         return name
-    if isinstance(source, str) and name.partition(".")[0] in timm.list_models("lipshift*"):
+    if isinstance(source, str) and is_ours(name.partition(".")[0]):
         return name
     folder = Path(name.removeprefix("local-dir:")).expanduser()
     for candidate in (folder, folder / "model"):
         if (candidate / "config.json").is_file():
             return f"local-dir:{candidate.absolute()}"
+    if isinstance(source, str) and is_users(name.partition(".")[0]):
+        return name
     shipped = ", ".join(timm.list_pretrained("lipshift*"))
     raise InputError(
         f"{name!r} is not a model: give a folder with a config.json, hf-hub:REPO, or one of {shipped}"

@@ -1,19 +1,23 @@
 """Training. Its Lipschitz estimates stay in this package, where no certificate can reach them."""
 
+from .certified_loss import CertifiedLoss
 from .config import TrainConfig
 from .config_files import load_config, shipped_configs
-from .estimate import LipschitzEstimate
+from .estimate import LipschitzEstimate, register_estimate
 from .losses import emma_loss, margin_loss, trades_loss
-from .optimizer import OrthogonalAdamW
+from .optimizer import OrthogonalAdamW, create_optimizer
 from .run import train
 
 __all__ = [
+    "CertifiedLoss",
     "LipschitzEstimate",
     "OrthogonalAdamW",
     "TrainConfig",
+    "create_optimizer",
     "emma_loss",
     "load_config",
     "margin_loss",
+    "register_estimate",
     "shipped_configs",
     "trades_loss",
     "train",

@@ -1,9 +1,11 @@
 """The differentiable Lipschitz estimate that training descends. It is not a bound."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import count
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -11,13 +13,17 @@ from torch import Tensor, nn
 
 from ..bounds.convolution import convolution_method, tap_angles
 from ..errors import InputError
-from ..layers import BatchCenter, CenterNorm, ChannelCenter, MaxMin, PartialAbs, PatchConv, PixelNorm, Shift
+from ..layers import BatchCenter, CenterNorm, LipschitzLayer, PatchConv
+from ..layers.base import Size
+from ..layers.container import Step, steps_of
 from ..models import CertifiedModel
 from ..models.inference import strict_inference
 from ..models.lipshift import Block, PatchEmbed, PatchMerge
+from .affine import is_affine, linear_part
 from .power_iteration import PowerIteration, SingularVectors, estimate_norms
 
-_CONSTANT = (BatchCenter, ChannelCenter, MaxMin, PartialAbs, PixelNorm, Shift)
+Formula = TypeVar("Formula", bound=Callable[..., Tensor])
+
 _WARM_UP_ITERATIONS = 8
 
 
@@ -38,7 +44,145 @@ class MarginRows:
         return MarginRows(self.head, self.scale / divisor)
 
 
-class LipschitzEstimate(nn.Module):
+class _Chain(nn.Module):
+    """The product of the estimates of layers that run in turn. `like` gives a weight, for its device."""
+
+    def __init__(
+        self,
+        owner: nn.Module,
+        steps: Sequence[Step],
+        size: Size,
+        like: Callable[[], Tensor],
+        vectors: int,
+        orthogonal: Collection[Tensor],
+    ) -> None:
+        super().__init__()
+        self.linear, self.branches, self.formulas = nn.ModuleList(), nn.ModuleList(), nn.ModuleList()
+        self.constant = 1.0
+        self._like, self._vectors, self._orthogonal = like, vectors, orthogonal
+        self._by_size: dict[Size, _Branches] = {}
+        x, sizes = like().new_zeros(1, *size), [size]
+        with strict_inference(owner, x.device):
+            for _, layer in steps:
+                x = layer(x)
+                sizes.append(tuple(x.shape[1:]))
+        self.output_size = sizes.pop()
+        for (name, layer), own in zip(steps, sizes, strict=True):
+            _adder_for(type(layer))(self, name, layer, own)
+        self.to(like())
+
+    def trunk(self, iterations: int = 1) -> Tensor:
+        """Estimate the constant of these layers alone: for a model, that of its pooled features."""
+        trunk = self._like().new_full((), self.constant)
+        for norm in (*self.linear, *self.formulas):
+            trunk = trunk * norm(iterations)
+        for branches in self._by_size.values():  # the backward pass of `prod` would wait for the device
+            trunk = trunk * branches.norms(iterations).log1p().sum().exp()
+        return trunk
+
+    def follow_weights(self) -> None:
+        """Move to the model's device and type, if it has moved."""
+        like, own = self._like(), next(self.buffers(), None)
+        if own is not None and (own.device, own.dtype) != (like.device, like.dtype):
+            self.to(like)
+
+    def _add_constant(self, name: str, layer: LipschitzLayer, size: Size) -> None:
+        self.constant *= layer.proven(name, size).lipschitz
+
+    def _add_block(self, name: str, layer: Block, size: tuple[int, int, int]) -> None:
+        if size not in self._by_size:
+            self._by_size[size] = _Branches(*size, self._like())
+        self.branches.append(self._by_size[size].add(layer, self._vectors))
+
+    def _add_patches(self, name: str, layer: PatchConv | PatchEmbed | PatchMerge, size: Size) -> None:
+        weight = layer.weight if isinstance(layer, PatchConv) else layer.conv.weight
+        if not (isinstance(layer, PatchConv) and weight in self._orthogonal):
+            patch = (size[0], min(size[1], weight.shape[2]), min(size[2], weight.shape[3]))
+            self._add_linear(layer.linear_part, patch)
+
+    def _add_linear(self, operator: Callable[[Tensor], Tensor], size: Size) -> None:
+        self.linear.append(PowerIteration(operator, (min(self._vectors, math.prod(size)), *size)))
+
+    def _add_formula(
+        self, name: str, layer: LipschitzLayer, size: Size, formula: Callable[..., Tensor]
+    ) -> None:
+        chain = partial(_Chain, like=self._like, vectors=self._vectors, orthogonal=self._orthogonal)
+        self.formulas.append(_Formula(name, partial(formula, layer, size), size, chain))
+
+    def _add_unregistered(self, name: str, layer: LipschitzLayer, size: Size) -> None:
+        has_weights = bool(list(layer.parameters()))
+        if layer.state_dict() and is_affine(layer, self._like().new_zeros(1, *size)):
+            self._add_linear(partial(linear_part, layer), size)
+        elif not has_weights:
+            self._add_constant(name, layer, size)
+        else:
+            kind = type(layer).__name__
+            raise InputError(
+                f"Training has no estimate for '{name}' ({kind}): it has weights, and in eval mode is not an "
+                f"affine map that their gradients pass through. Give it one with @register_estimate({kind}), "
+                "from timm_lipshift.training"
+            )
+
+
+class _Formula(nn.Module):
+    """Run a registered estimate. The parts that it asks about are told apart by their order."""
+
+    def __init__(
+        self, name: str, formula: Callable[..., Tensor], size: Size, chain: Callable[..., _Chain]
+    ) -> None:
+        super().__init__()
+        self.name, self.formula, self.size, self.chain = name, formula, size, chain
+        self.parts = nn.ModuleList()
+
+    def forward(self, iterations: int) -> Tensor:
+        places = count()
+
+        def estimate(part: nn.Module, size: Size = self.size) -> Tensor:
+            if (place := next(places)) == len(self.parts):
+                self.parts.append(
+                    self.chain(part, list(steps_of(part, f"a part of {self.name}")), tuple(size))
+                )
+            return self.parts[place].trunk(iterations)  # type: ignore[operator]
+
+        value = self.formula(estimate)
+        if not (isinstance(value, Tensor) and value.ndim == 0):  # a plain number has no gradient
+            raise InputError(
+                f"The estimate of '{self.name}' must be a tensor of no dimensions; got {value!r}"
+            )
+        return value
+
+
+_ADDERS: dict[type, Callable[..., None]] = {
+    BatchCenter: _Chain._add_constant,
+    Block: _Chain._add_block,
+    **dict.fromkeys((PatchConv, PatchEmbed, PatchMerge), _Chain._add_patches),
+}
+
+
+def register_estimate(cls: type[LipschitzLayer]) -> Callable[[Formula], Formula]:
+    """Let a layer train that has weights and is not affine. No certificate uses the estimate.
+
+    The function takes `(layer, size, estimate)` at each step, and gives what `prove` would, roughly, as a
+    differentiable scalar. `estimate(part)` does that for a layer or a sequence inside; add the part's input
+    size if it is not `size`.
+    """
+    if not (isinstance(cls, type) and issubclass(cls, LipschitzLayer)):
+        raise InputError(f"Write @register_estimate(YourLayer), with a LipschitzLayer's class; got {cls!r}")
+
+    def register(formula: Formula) -> Formula:
+        _ADDERS[cls] = partial(_Chain._add_formula, formula=formula)
+        return formula
+
+    return register
+
+
+def _adder_for(cls: Any) -> Callable[..., None]:
+    """An estimate follows a proof, so a subclass inherits it only along with `prove`."""
+    inherited = (_ADDERS[base] for base in cls.__mro__ if base in _ADDERS and base.prove is cls.prove)
+    return next(inherited, _Chain._add_unregistered)
+
+
+class LipschitzEstimate(_Chain):
     """Estimate a model's Lipschitz constants by power iteration on the operators that the proof will bound.
 
     Args:
@@ -48,33 +192,10 @@ class LipschitzEstimate(nn.Module):
     """
 
     def __init__(self, model: CertifiedModel, vectors: int = 1, orthogonal: Iterable[Tensor] = ()) -> None:
-        super().__init__()
-        like, fixed = next(model.parameters()), set(orthogonal)
-        self.linear, self.branches = nn.ModuleList(), nn.ModuleList()
-        self.constant = 1.0
-        self._by_size: dict[tuple[int, int, int], _Branches] = {}
-        self._head_matrix, self._like = partial(head_matrix, model), partial(_first_weight, model)
-        x = like.new_zeros(1, model.in_chans, *model.img_size)
-        with strict_inference(model, like.device):
-            for name, layer in model.trunk_steps():
-                channels, height, width = x.shape[1:]
-                if isinstance(layer, Block):
-                    if (size := (channels, height, width)) not in self._by_size:
-                        self._by_size[size] = _Branches(*size, like)
-                    self.branches.append(self._by_size[size].add(layer, vectors))
-                elif isinstance(layer, _CONSTANT):
-                    self.constant *= layer.lipschitz_constant((channels, height, width))
-                elif isinstance(layer, PatchConv | PatchEmbed | PatchMerge):
-                    weight = layer.weight if isinstance(layer, PatchConv) else layer.conv.weight
-                    patch = (channels, min(height, weight.shape[2]), min(width, weight.shape[3]))
-                    if not (isinstance(layer, PatchConv) and weight in fixed):
-                        shape = (min(vectors, math.prod(patch)), *patch)
-                        self.linear.append(PowerIteration(layer.linear_part, shape))
-                else:
-                    raise InputError(f"Training has no estimate for '{name}' ({type(layer).__name__})")
-                x = layer(x)
-        self.constant /= math.sqrt(x.shape[2] * x.shape[3])
-        self.to(like)
+        size, like = (model.in_chans, *model.img_size), partial(_first_weight, model)
+        super().__init__(model, model.trunk_steps(), size, like, vectors, set(orthogonal))
+        self.head_matrix = partial(head_matrix, model)
+        self.constant /= math.sqrt(math.prod(self.output_size[1:]))
         self.by_rows(_WARM_UP_ITERATIONS)
 
     def forward(self, iterations: int = 1) -> tuple[Tensor, Tensor]:
@@ -85,20 +206,11 @@ class LipschitzEstimate(nn.Module):
     def by_rows(self, iterations: int = 1) -> tuple[Tensor, MarginRows]:
         """Estimate the same, at a cost that grows with K and not its square. The losses take either form."""
         trunk = self.trunk(iterations)
-        return trunk, MarginRows(self._head_matrix(), trunk)
-
-    def trunk(self, iterations: int = 1) -> Tensor:
-        """Estimate the constant of the pooled features alone."""
-        trunk = self._like().new_full((), self.constant)
-        for norm in self.linear:
-            trunk = trunk * norm(iterations)
-        for branches in self._by_size.values():  # the backward pass of `prod` would wait for the device
-            trunk = trunk * branches.norms(iterations).log1p().sum().exp()
-        return trunk
+        return trunk, MarginRows(self.head_matrix(), trunk)
 
     def head_norm(self) -> Tensor:
         """Give the factor between the features' constant and the logits'."""
-        return torch.linalg.matrix_norm(self._head_matrix(), 2)
+        return torch.linalg.matrix_norm(self.head_matrix(), 2)
 
 
 def head_matrix(model: CertifiedModel) -> Tensor:

@@ -3,7 +3,6 @@
 import math
 from typing import cast
 
-import timm
 import torch
 
 from ..bounds.convolution import frequency_flops
@@ -18,6 +17,7 @@ from ..layers.limits import (
 from ..models import CertifiedModel
 from ..models.compact import CompactLipShiFT
 from ..models.lipshift import Block
+from ..models.registry import is_ours, sketch_of
 from . import runtime
 from .config import TrainConfig
 
@@ -30,8 +30,8 @@ def check_before_reading(config: TrainConfig, processes: int) -> None:
     """Large images take long to read, so first try the least that they can be: grey, and of two classes."""
     arguments = config.model.arguments()
     arguments.update(in_chans=1, num_classes=2, img_size=config.data.img_size)
-    sketch = timm.create_model(config.model.name, **arguments, device="meta")
-    check(config, cast(CertifiedModel, sketch), processes)
+    if is_ours(config.model.name):  # another need not take such images
+        check(config, sketch_of(config.model.name, **arguments), processes)
 
 
 def check(config: TrainConfig, sketch: CertifiedModel, processes: int) -> None:

@@ -23,7 +23,7 @@ from .checkpoint import Progress
 from .config import TrainConfig
 from .cuda_graph import Replayed
 from .objective import Objective
-from .optimizer import build_optimizer
+from .optimizer import create_optimizer
 from .schedules import eps_share, lr_share
 from .stopping import Stopped, stopping_later
 from .team import Team
@@ -74,8 +74,8 @@ class Trainer:
         self.objective = Objective(model.to(accelerator.device), config)
         self._whole_batch = WholeBatch(model, team)
         dtype = torch.bfloat16 if progress.choices["precision"] == "bf16" else torch.float32
-        scales = progress.origin.get("scales") if progress.origin else None
-        optimizer = build_optimizer(model, config.optimizer, dtype, scales)
+        scales = progress.origin.get("scales", {}) if progress.origin else {}
+        optimizer = create_optimizer(model, config.optimizer, direction_dtype=dtype, scales=scales)
         self.average = AveragedModel(model) if config.optimizer.average_decay else None
         self.state = nn.ModuleDict({"objective": self.objective, "average": self.average or nn.Identity()})
         if restore or progress.step:

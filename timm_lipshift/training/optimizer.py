@@ -7,15 +7,34 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
+from ..errors import InputError
 from ..layers import CenterNorm, NormalizedLinear, PatchConv
+from ..layers.audit import is_built_in
 from ..models.inference import strict_arithmetic
-from .config import OptimizerConfig
+from ..models.lipshift import Block
+from .config import OptimizerConfig, TrainConfig
+from .config_files import flatten, with_values
 from .cuda_graph import is_capturing, side_by_side
+from .scales import weight_scales
+from .trainable import is_orthogonal, is_trained, unwrapped
 
 # Muon's quintic (Jordan et al. 2024): it lifts small singular values fast, to between 0.7 and 1.2.
 _QUINTIC = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 3
+
+_RATES = ("lr", "gain_lr", "head_lr", "orthogonal_lr")
+_SETTINGS = ("name", *_RATES, "momentum", "beta2", "epsilon", "weight_decay")
+# By the kind of step, and whether the weights are trained. All name `head_lr`, so that the groups stay the
+# same when a loop resumes.
+_DEFAULT_RATES = {
+    ("orthogonal", False): (3e-3, 3e-3, 3e-3, 0.02),
+    ("orthogonal", True): (4e-4, 4e-4, 1e-3, 0.002),
+    ("adamw", False): (1e-3, 1e-3, 1e-3, 0.02),
+    ("adamw", True): (3e-5, 3e-5, 1e-3, 0.02),
+}
+_GRADIENT_HOOKS = WeakIdKeyDictionary()
 
 
 class OrthogonalAdamW(torch.optim.AdamW):
@@ -25,6 +44,8 @@ class OrthogonalAdamW(torch.optim.AdamW):
     orthogonalised, and then one Newton-Schulz step back. Matrices of one shape move as one batch.
     They must start orthogonal. `direction_dtype` is the precision of the direction alone: the step back is in
     true float32, whatever TF32 and autocast are set to. For a CUDA graph, make each `lr` a tensor.
+
+    A group's `lr_factor` multiplies its `lr` within the step, where no scheduler can overwrite it.
     """
 
     def __init__(
@@ -43,6 +64,10 @@ class OrthogonalAdamW(torch.optim.AdamW):
         device = groups[0]["params"][0].device if groups[0]["params"] else torch.device("cpu")
         for group in groups:
             group["capturable"] = is_capturing(device)  # the fused step always is, but warns if told in vain
+        scaled = [
+            each | {"lr": each["lr"] * each["lr_factor"]} if "lr_factor" in each else each for each in groups
+        ]
+        for group in scaled:
             if group.get("orthogonal"):
                 by_shape = defaultdict(list)
                 for weight in group["params"]:
@@ -53,7 +78,7 @@ class OrthogonalAdamW(torch.optim.AdamW):
         with strict_arithmetic(device):
             side_by_side(rotations, device)
         try:
-            self.param_groups = [group for group in groups if not group.get("orthogonal")]
+            self.param_groups = [group for group in scaled if not group.get("orthogonal")]
             super().step()
         finally:
             self.param_groups = groups
@@ -101,9 +126,70 @@ def orthogonal_weights(model: nn.Module, config: OptimizerConfig) -> list[nn.Par
     return [module.weight for module in model.modules() if isinstance(module, PatchConv)]
 
 
-def build_optimizer(
-    model: nn.Module, config: OptimizerConfig, dtype: torch.dtype, scales: Mapping[str, float] | None = None
+def create_optimizer(
+    model: nn.Module,
+    config: OptimizerConfig | None = None,
+    *,
+    direction_dtype: torch.dtype = torch.float32,
+    scales: Mapping[str, float] | None = None,
+    **settings: Any,
 ) -> OrthogonalAdamW:
+    """Give an optimiser that suits the model's weights as they are now, so load them first.
+
+    Orthogonal matrices stay orthogonal, trained weights take smaller steps, and placed ones step in
+    proportion to their scale. All groups show one `lr`, which any scheduler may set; their own rates keep
+    their ratios to it.
+
+    Args:
+        model: It may be compiled, or wrapped for several processes.
+        config: A run's settings, in place of the defaults. Each group's `lr` is then its own rate, which the
+            caller sets from its `peak_lr`.
+        direction_dtype: As in `OrthogonalAdamW`.
+        scales: Each weight's scale by name, in place of those found. Its gradient is multiplied by that.
+        settings: `name`, `lr`, `gain_lr`, `head_lr`, `orthogonal_lr`, `momentum`, `beta2`, `epsilon` and
+            `weight_decay`, as in a config. Rates that are left out move with `lr`.
+    """
+    model, shares_lr = unwrapped(model), config is None
+    for key in settings.keys() - _SETTINGS:
+        raise InputError(f"create_optimizer has no setting {key!r}; it takes {', '.join(_SETTINGS)}")
+    config = _changed(config or _defaults(model, settings), settings)
+    # A run checks the weights that it fine-tunes, and our families start orthogonal.
+    is_unchecked = "name" in settings or not is_built_in(model)
+    if config.name == "orthogonal" and is_unchecked and not is_orthogonal(model):
+        raise InputError(
+            "This model has a PatchConv that is not orthogonal, and orthogonal steps would destroy it. "
+            "Set the optimizer's name to adamw"
+        )
+    groups = _groups(model, config, weight_scales(model) if scales is None else scales)
+    return OrthogonalAdamW(
+        [group | {"lr_factor": group["peak_lr"] / config.lr} for group in groups] if shares_lr else groups,
+        direction_dtype=direction_dtype,
+        lr=config.lr,
+        betas=(config.momentum, config.beta2),
+        eps=config.epsilon,
+        weight_decay=config.weight_decay,
+    )
+
+
+def _defaults(model: nn.Module, settings: Mapping[str, Any]) -> OptimizerConfig:
+    given = _changed(OptimizerConfig(), settings)
+    name = given.name
+    if "name" not in settings:
+        has_blocks = any(isinstance(layer, Block) for layer in model.modules())
+        name = "orthogonal" if not has_blocks and is_orthogonal(model) else "adamw"
+    rates = _DEFAULT_RATES[name, is_trained(model)]
+    factor = given.lr / rates[0] if "lr" in settings else 1
+    values: dict[str, Any] = {key: rate * factor for key, rate in zip(_RATES, rates, strict=True)}
+    if name == "adamw":
+        del values["orthogonal_lr"]
+    return _changed(OptimizerConfig(name=name, beta2=0.99, weight_decay=0), {**values, **settings})
+
+
+def _changed(config: OptimizerConfig, settings: Mapping[str, Any]) -> OptimizerConfig:
+    return with_values(TrainConfig(optimizer=config), flatten(settings, "optimizer.")).optimizer
+
+
+def _groups(model: nn.Module, config: OptimizerConfig, scales: Mapping[str, float]) -> list[dict[str, Any]]:
     """Group the weights. Each group's `peak_lr` is what the schedule scales.
 
     A weight named in `scales` moves as if it were stored divided by that figure.
@@ -115,23 +201,23 @@ def build_optimizer(
         {"params": [], "peak_lr": config.orthogonal_lr, "orthogonal": True},
         {"params": [], "peak_lr": config.head_lr},
     ]
-    for path, module in model.named_modules():
-        for name, weight in module.named_parameters(recurse=False):
-            is_gain = name == "scale" or (isinstance(module, CenterNorm) and name == "weight")
-            is_head = config.head_lr is not None and isinstance(module, NormalizedLinear)
-            group = groups[3 if is_head else 2 if weight in orthogonal else int(is_gain)]
-            if (scale := (scales or {}).get(f"{path}.{name}", 1)) != 1:
-                weight.register_hook(partial(torch.mul, other=scale))  # for clipping, and Adam's epsilon
-                decay = config.weight_decay / scale
-                groups.append(
-                    group := {"params": [], "peak_lr": group["peak_lr"] * scale, "weight_decay": decay}
-                )
-            group["params"].append(weight)
-    return OrthogonalAdamW(
-        [group for group in groups if group["params"]],
-        direction_dtype=dtype,
-        lr=config.lr,
-        betas=(config.momentum, config.beta2),
-        eps=config.epsilon,
-        weight_decay=config.weight_decay,
-    )
+    for path, weight in model.named_parameters():
+        owner, _, name = path.rpartition(".")
+        module = model.get_submodule(owner)
+        is_gain = name == "scale" or (isinstance(module, CenterNorm) and name == "weight")
+        is_head = config.head_lr is not None and isinstance(module, NormalizedLinear)
+        group = groups[3 if is_head else 2 if weight in orthogonal else int(is_gain)]
+        _scale_gradient(weight, scale := scales.get(path, 1))
+        if scale != 1:
+            decay = config.weight_decay / scale
+            groups.append(group := {"params": [], "peak_lr": group["peak_lr"] * scale, "weight_decay": decay})
+        group["params"].append(weight)
+    return [group for group in groups if group["params"]]
+
+
+def _scale_gradient(weight: Tensor, scale: float) -> None:
+    """For clipping, and Adam's epsilon. A second optimiser must not scale it twice."""
+    if earlier := _GRADIENT_HOOKS.pop(weight, None):
+        earlier.remove()
+    if scale != 1 and weight.requires_grad:
+        _GRADIENT_HOOKS[weight] = weight.register_hook(partial(torch.mul, other=scale))

@@ -118,6 +118,7 @@ def _prepare(
         limits.check(config, sketch, team.size)
         model = start.create(config.model, splits.train, origin)
         model.value_range = as_value_range(config.data.value_range)
+        start.check_exportable(model, config.model, origin)
         if source and origin:
             start.take_weights(model, source, origin, splits.train, config)
         if lesson and generated and keep is not None and not earlier:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import cached_property
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, Literal, NotRequired, TypedDict, cast
 
 import timm
@@ -15,17 +16,17 @@ import torch.nn.functional as F
 
 from ..data import ImageSet
 from ..errors import InputError
-from ..layers import PatchConv
+from ..hub import export_model
 from ..models import CertifiedModel, LipShiFT, class_names, open_model, weights_digest
 from ..models.compact import CompactLipShiFT
 from ..models.placement import NO_FLOAT16, State, compact_inside, placed, wake_spare_channels
+from ..models.registry import IMPORT_HINT, architectures, create_users, is_architecture, is_users, sketch_of
 from ..models.shipped import BACKBONE
 from . import compact_form, runtime
 from .config import ModelConfig, TrainConfig
 from .scales import weight_scales
+from .trainable import is_orthogonal
 
-# float16 rounding moves a singular value by about 1e-3. Orthogonal steps repair this much in a few steps.
-_ORTHOGONAL_WITHIN = 0.02
 _SET_BY_THE_RUN = ("in_chans", "num_classes", "img_size", "global_pool", "drop_rate", "drop_path_rate")
 _IMAGES_FOR_HEAD, _LEAST_PER_CLASS, _HEAD_BATCH = 256, 8, 64
 _PIXELS_FOR_MEANS = 1024 * 32 * 32
@@ -74,12 +75,7 @@ class Source:
         return self.compact
 
     def is_orthogonal(self, config: ModelConfig) -> bool:
-        layers = self.in_form(config).modules()
-        matrices = (layer.weight.flatten(1) for layer in layers if isinstance(layer, PatchConv))
-        return all(
-            (torch.linalg.svdvals(matrix.detach().float()) - 1).abs().max() <= _ORTHOGONAL_WITHIN
-            for matrix in matrices
-        )
+        return is_orthogonal(self.in_form(config))
 
     def arguments(self) -> dict[str, Any]:
         accepted = inspect.signature(type(self.model)).parameters.keys() - _SET_BY_THE_RUN
@@ -88,20 +84,20 @@ class Source:
 
 
 def is_from_scratch(name: str) -> bool:
-    return name in timm.list_models("lipshift*")
+    return is_architecture(name)
 
 
 def open_source(config: ModelConfig) -> Source | None:
     """Check the model's name and arguments, and open its weights if it names any."""
     name = config.name
     if is_from_scratch(name):
-        _check_arguments_apply(config, type(timm.create_model(name, device="meta")))
-        timm.create_model(name, **config.arguments(), device="meta")
+        _check_arguments_apply(config, type(sketch_of(name)))
+        sketch_of(name, **config.arguments())
         return None
     if not any(mark in name for mark in ".:/\\") and not Path(name).exists():
-        names = timm.list_models("lipshift*")
+        names = architectures()
         nearest = get_close_matches(name, names, n=1)
-        hint = f"Did you mean {nearest[0]}?" if nearest else f"Choose from {', '.join(names)}"
+        hint = f"Did you mean {nearest[0]}?" if nearest else f"Choose from {', '.join(names)}. {IMPORT_HINT}"
         raise InputError(f"{name!r} is not a model that can be trained here. {hint}")
     source = Source(name, open_model(name))
     _check_arguments_apply(config, type(source.model))
@@ -161,10 +157,19 @@ def _architecture(
     arguments = trained | config.arguments()
     if origin and "scales" in origin:  # as on loading: placed blocks cannot be dropped
         arguments["drop_path_rate"] = 0
-    model = timm.create_model(
-        name, **arguments, in_chans=channels, img_size=sides, num_classes=len(images.classes), device=device
-    )
-    return cast(CertifiedModel, model)
+    arguments |= {"in_chans": channels, "img_size": sides, "num_classes": len(images.classes)}
+    if device == "meta":
+        return sketch_of(name, **arguments)
+    if is_users(name):
+        return create_users(name, **arguments)
+    return cast(CertifiedModel, timm.create_model(name, **arguments, device=device))
+
+
+def check_exportable(model: CertifiedModel, config: ModelConfig, origin: Origin | None) -> None:
+    """Try a user's architecture now: a run must not learn only at its end that it cannot be saved."""
+    if config.form == "dense" and is_users(origin["architecture"] if origin else config.name):
+        with TemporaryDirectory() as folder:
+            export_model(model, folder)
 
 
 def take_weights(

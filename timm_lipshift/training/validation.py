@@ -9,10 +9,10 @@ from ..audit.evaluation import predictions
 from ..audit.figures import bound_text, share_text
 from ..data import ImageSet
 from ..models import CertifiedModel
+from .certified_loss import tempered
 from .config import TrainConfig
 from .estimate import LipschitzEstimate, MarginRows, head_matrix
 from .losses import cannot_certify_logit, trades_loss
-from .objective import tempered
 
 _ITERATIONS = 20
 
@@ -37,7 +37,7 @@ def validate(
         correct += int(right.sum())
         certified += int((right & (logits.amax(1) > cannot_certify_logit(logits, margins, config.eps))).sum())
         extremes += logits.aminmax(dim=0)
-        logits, rates = tempered(logits, margins, trunk, config.loss)
+        logits, rates = tempered(logits, margins, trunk, config.loss.temperature)
         loss += float(trades_loss(logits, labels, rates, config.eps)) * len(labels)
     return figures | {
         "clean": correct / len(images),

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...layers import BatchCenter, ChannelCenter, MaxMin, PartialAbs, PatchConv, Shift, fused
+from ...layers.audit import is_built_in
 from ...models import CertifiedModel
 from .product import Product, is_available
 
@@ -59,7 +60,9 @@ class _Unit:
 def fused_features(model: CertifiedModel, dtype: torch.dtype) -> Callable[[Tensor], Tensor] | None:
     """Give `model.forward_features` in training mode, at its `img_size`, or None where that cannot be."""
     units, last_layers = _units(model)
-    if not (units and is_available(dtype)):
+    # The units are laid out for our families, whose stems keep the images' size.
+    is_plain = all(map(is_built_in, model.modules())) and not list(model.stem.parameters())
+    if not (units and is_plain and is_available(dtype)):
         return None
     size: tuple[int, ...] = (model.in_chans, *model.img_size)
     products, act = [], None
