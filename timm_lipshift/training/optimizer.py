@@ -30,7 +30,7 @@ _SETTINGS = ("name", *_RATES, "momentum", "beta2", "epsilon", "weight_decay")
 # same when a loop resumes.
 _DEFAULT_RATES = {
     ("orthogonal", False): (3e-3, 3e-3, 3e-3, 0.02),
-    ("orthogonal", True): (4e-4, 4e-4, 1e-3, 0.002),
+    ("orthogonal", True): (2e-4, 2e-4, 1e-3, 0.001),
     ("adamw", False): (1e-3, 1e-3, 1e-3, 0.02),
     ("adamw", True): (3e-5, 3e-5, 1e-3, 0.02),
 }
@@ -175,13 +175,15 @@ def _defaults(model: nn.Module, settings: Mapping[str, Any]) -> OptimizerConfig:
     given = _changed(OptimizerConfig(), settings)
     name = given.name
     if "name" not in settings:
-        has_blocks = any(isinstance(layer, Block) for layer in model.modules())
-        name = "orthogonal" if not has_blocks and is_orthogonal(model) else "adamw"
+        kinds = set(map(type, model.modules()))
+        name = "orthogonal" if PatchConv in kinds and Block not in kinds and is_orthogonal(model) else "adamw"
     rates = _DEFAULT_RATES[name, is_trained(model)]
     factor = given.lr / rates[0] if "lr" in settings else 1
     values: dict[str, Any] = {key: rate * factor for key, rate in zip(_RATES, rates, strict=True)}
     if name == "adamw":
         del values["orthogonal_lr"]
+    else:  # less than a run's: without a schedule the weights swing, and the running means lag
+        values["momentum"] = 0.8
     return _changed(OptimizerConfig(name=name, beta2=0.99, weight_decay=0), {**values, **settings})
 
 
