@@ -99,7 +99,7 @@ def report(parser: ArgumentParser) -> None:
 
 def calibrate(parser: ArgumentParser) -> None:
     """Show what abstaining buys on held-out images, and store a rule for it with the model."""
-    _add_model_and_data(parser)
+    _add_model_and_data(parser, own_networks=False)
     choice = parser.add_mutually_exclusive_group()
     choice.add_argument(
         "--target", type=values.share, help="store a rule for this accuracy of answers: 99%% or 0.99"
@@ -220,9 +220,10 @@ COMMANDS = {
 }
 
 
-def _add_model_and_data(parser: ArgumentParser) -> None:
+def _add_model_and_data(parser: ArgumentParser, own_networks: bool = True) -> None:
+    own = "; or any network, as a torch.export FILE.pt2 or as module:function" if own_networks else ""
     parser.add_argument(
-        "model", metavar="MODEL", help="a timm name, hf-hub:REPO, an export or a run's folder"
+        "model", metavar="MODEL", help=f"a timm name, hf-hub:REPO, an export or a run's folder{own}"
     )
     parser.add_argument(
         "data", metavar="DATA", help="a data set's name or path, a folder of images, or one image"

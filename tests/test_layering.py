@@ -15,6 +15,7 @@ ORDER = [
     "bounds",
     "layers",
     "models",
+    "networks",
     "data",
     "audit",
     "hub",

@@ -4,10 +4,12 @@ from .bounds import Certificate
 from .errors import CertificationError, InputError
 from .layers import LayerBound
 from .models import CertifiedModel, LipShiFT, LipShiFTv2
+from .networks import CertifiableNetwork, certifiable
 
 __version__ = "0.2.0"
 
 __all__ = [
+    "CertifiableNetwork",
     "Certificate",
     "CertificationError",
     "CertifiedModel",
@@ -15,4 +17,5 @@ __all__ = [
     "LayerBound",
     "LipShiFT",
     "LipShiFTv2",
+    "certifiable",
 ]

@@ -15,8 +15,10 @@ from tqdm.auto import tqdm
 from .. import __version__
 from ..bounds import product_up
 from ..errors import InputError
-from ..models import CertifiedModel, class_names, open_model, shape_of, timm_name, weights_digest
+from ..models import CertifiedModel, class_names, shape_of, weights_digest
 from ..models.identity import architecture_of, stored_name
+from ..networks import CertifiableNetwork
+from ..networks.sources import open_stored
 from . import records
 from .evaluation import batch_size_for
 from .inputs import Inputs
@@ -141,10 +143,13 @@ def claimed_radius(proven: float) -> float:
 def private_model(model: object) -> tuple[CertifiedModel, str]:
     """Give a model that nobody else holds, and where `verify` can find it."""
     if isinstance(model, str | Path):
-        return open_model(model), timm_name(model)
+        return open_stored(model)
+    if isinstance(model, CertifiableNetwork):
+        return model.frozen().cpu(), model.source or records.IN_MEMORY
     if not isinstance(model, CertifiedModel):
         raise InputError(
-            f"A {type(model).__name__} has no proven bound. Give a model, its name or its folder"
+            f"A {type(model).__name__} has no proven bound. Give a model, its name or its folder, "
+            "or wrap it with timm_lipshift.certifiable"
         )
     copy = deepcopy(model).cpu().eval()
     return copy, stored_name(copy) or records.IN_MEMORY

@@ -5,20 +5,23 @@ from argparse import Namespace
 from typing import Any
 
 from ..audit import Attack, Baseline, Inputs
+from ..audit.certification import private_model
 from ..audit.device import best_device
 from ..audit.figures import radius_text, share_text
 from ..audit.runs import default_eps, run_of
 from ..errors import CheckFailedError
-from ..models import class_names, open_model, timm_name, weights_digest
+from ..models import class_names, weights_digest
 from ..models.value_range import unit_text
+from ..networks.sources import named_by_user
 from ..terminal import printable
 from .options import data_options, print_warnings
 
 
 def run(args: Namespace) -> int:
     device = best_device()
-    model = open_model(args.model).requires_grad_(False).to(device)
-    trained = run_of(timm_name(args.model), weights_digest(model))
+    model, source = private_model(named_by_user(args.model))
+    model.requires_grad_(False).to(device)
+    trained = run_of(source, weights_digest(model))
     inputs = Inputs(model, args.data, run=trained, **data_options(args))
     eps = default_eps(trained) if args.eps is None else args.eps
     attack = Attack(model, eps, args.output, args.skip_certified)

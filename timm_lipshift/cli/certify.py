@@ -14,6 +14,7 @@ from ..audit.records import ImageRecord
 from ..audit.tally import is_weaker_in_its_file, resize_caveat
 from ..audit.writers import check_output
 from ..errors import InputError
+from ..networks.sources import named_by_user
 from ..terminal import printable
 from .options import data_options, print_warnings, summary_lines
 
@@ -25,7 +26,11 @@ def run(args: Namespace) -> int:
     if args.output:
         check_output(args.output)
     certification = Certification(
-        args.model, args.data, args.eps, original_pixels=args.original_pixels, **data_options(args)
+        named_by_user(args.model),
+        args.data,
+        args.eps,
+        original_pixels=args.original_pixels,
+        **data_options(args),
     )
     header, listed, weaker = certification.header, list[tuple[ImageRecord, str]](), 0
     rule = _rule_of(certification)

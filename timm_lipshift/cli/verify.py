@@ -5,12 +5,13 @@ from argparse import Namespace
 from ..audit import verify
 from ..audit.tally import count_weaker_in_their_files, resize_caveat
 from ..audit.verification import model_source
+from ..networks.sources import named_by_user
 from ..terminal import printable
 from .options import summary_lines
 
 
 def run(args: Namespace) -> int:
-    certificate = verify(args.file, args.model, args.data, args.labels)
+    certificate = verify(args.file, args.model and named_by_user(args.model), args.data, args.labels)
     data = certificate.data
     scope = f"a sample of split '{data.split}'" if data.limit else f"the whole of split '{data.split}'"
     if data.skipped:

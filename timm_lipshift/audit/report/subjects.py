@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ...errors import InputError
-from ...models import CertifiedModel, open_model, weights_digest
+from ...errors import CertificationError, InputError
+from ...models import CertifiedModel, weights_digest
+from ...networks.sources import open_stored
 from ..abstention import rule_text, stored_abstention
 from ..certification import Certification
 from ..records import CertificateFile, ImageRecord, LayerRecord, read_certificate
@@ -170,7 +171,7 @@ def load_subject(path: Path, data: str | None, labels: str | None = None) -> Sub
 def _local_model(certificate: CertificateFile) -> CertifiedModel | None:
     """Give the certified weights if they are at hand. Looking at a file fetches nothing that it names."""
     if not certificate.model.source.startswith(("hf-hub:", "hf_hub:")):
-        with suppress(InputError):
-            model = open_model(model_source(certificate))
+        with suppress(InputError, CertificationError):
+            model = open_stored(model_source(certificate))[0]
             return model if weights_digest(model) == certificate.model.sha256 else None
     return None

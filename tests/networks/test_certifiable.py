@@ -1,0 +1,241 @@
+"""`certifiable` as a user meets it: what it refuses, how it follows training, and the commands."""
+
+import json
+import pickle
+import runpy
+import sys
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import timm
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from random_networks import Call, add_in_place, batch_norm, max_min
+from torch import nn
+
+from timm_lipshift import CertificationError, InputError, certifiable
+from timm_lipshift.audit import Predictor
+from timm_lipshift.cli.main import main
+from timm_lipshift.networks.sources import open_stored
+
+SIZE = (3, 4, 4)
+
+
+def small(*middle):
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Conv2d(3, 4, 3, padding=1), *middle, nn.Flatten(), nn.Linear(64, 2))
+
+
+def written_through_a_view(x):
+    x[:, :2].mul_(100)
+    return x
+
+
+def swallowing(x):
+    try:
+        return x * x.max().item()
+    except ValueError:
+        return x
+
+
+@pytest.mark.parametrize(
+    ("layer", "words"),
+    [
+        (nn.LayerNorm(4), r"'native_layer_norm' in 1 \(LayerNorm\)"),
+        (nn.GroupNorm(2, 4), "native_group_norm"),
+        (nn.BatchNorm2d(4, track_running_stats=False), "running statistics"),
+        (nn.Softmax(1), "_softmax"),
+        (nn.Softplus(), "softplus"),
+        (nn.ConvTranspose2d(4, 4, 1), "transposed"),
+        (nn.LPPool2d(3, 1), "'pow'"),
+        (Call(lambda x: x * x.sigmoid()), r"'mul' in 1 \(Call\): a product"),
+        (Call(lambda x: x * x), "product"),
+        (Call(lambda x: (x * x - 1).sqrt()), "product"),
+        (Call(lambda x: x.abs().sqrt()), "'sqrt'"),
+        (Call(lambda x: x.sign()), "'sign'"),
+        (Call(lambda x: 1 / x), "reciprocal"),
+        (Call(lambda x: x / 0), "divides by zero"),
+        (Call(lambda x: x * torch.full((4,), torch.nan)), "NaN"),
+        (Call(lambda x: F.dropout(x)), "training=self.training"),
+        (Call(lambda x: x + torch.rand(4)), "It is random"),
+        (Call(lambda x: x / (1e6 + len(x))), "size of the batch"),
+        (Call(lambda x: x - x.mean(0)), "batch's dimension"),
+        (Call(lambda x: x.flip(0)), "batch's dimension"),
+        (Call(lambda x: x.transpose(0, 1).reshape(x.shape)), "batch's dimension"),
+        (Call(lambda x: x * torch.arange(len(x)).view(-1, 1, 1, 1)), "batch's dimension"),
+        (Call(lambda x: x if x.sum() > 0 else -x), "'sum'"),
+        (Call(lambda x: torch.tensor(x.tolist())), "tolist"),
+        (Call(lambda x: torch.from_numpy(x.detach().numpy())), "numpy"),
+        (Call(lambda x: x + x.sort(1)[1]), "positions"),
+        (Call(lambda x: x.half().float()), "float16"),
+        (Call(lambda x: torch.zeros(x.shape).add_(x)), "add_"),
+        (Call(lambda x: x * 100 if type(x) is torch.Tensor else x), "own logits"),
+        (Call(written_through_a_view), "through a view"),
+        (Call(swallowing), "'max'"),
+        (nn.Linear(5, 5), r"fails on a batch .* in 1 \(Linear\)"),
+    ],
+)
+def test_all_else_is_refused_by_name(layer, words):
+    with pytest.raises(CertificationError, match=words):
+        certifiable(small(layer), SIZE)
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (lambda: certifiable(torch.relu, SIZE), "torch.nn.Module"),
+        (lambda: certifiable(small(), (4, 4)), "input_size"),
+        (lambda: certifiable(small(), SIZE, std=0), "std must be one positive"),
+        (lambda: certifiable(small(), SIZE, mean=(1, 2)), "each of 3"),
+        (lambda: certifiable(small(), SIZE, classes=["one"]), "2 classes"),
+        (lambda: certifiable(small().half(), SIZE), r"net.float\(\)"),
+        (lambda: certifiable(nn.Conv2d(3, 3, 1), SIZE), "one tensor of logits"),
+        (lambda: certifiable(small(), SIZE).certify(torch.rand(3, 8, 8)), "Resize"),
+        (lambda: certifiable(small(), SIZE).certify(torch.rand(SIZE) - 1), "already normalised"),
+    ],
+)
+def test_bad_input_is_named(call, words):
+    with pytest.raises(ValueError, match=words):
+        call()
+
+
+def test_the_bound_follows_weights_settings_and_hooks():
+    net = small(nn.LeakyReLU())
+    model = certifiable(net, SIZE, std=0.5)
+    bound = model.lipschitz_constant()
+    assert bound == pytest.approx(2 * certifiable(net, SIZE).lipschitz_constant())
+    net[3].weight.data *= 2
+    assert model.lipschitz_constant() == pytest.approx(2 * bound)
+    net[1].negative_slope = 3
+    assert model.lipschitz_constant() == pytest.approx(6 * bound)
+    net.register_forward_hook(lambda module, args, logits: logits * 5)
+    assert model.lipschitz_constant() == pytest.approx(30 * bound)
+
+
+def test_it_trains_and_certifying_disturbs_nothing():
+    net, x = small(nn.BatchNorm2d(4), nn.Dropout()), torch.rand(5, *SIZE)
+    nn.utils.parametrizations.spectral_norm(net[0])
+    model = certifiable(net, SIZE, 0.5, 0.25)
+    model(x).sum().backward()
+    assert all(weight.grad is not None for weight in net.parameters())
+    state, stream = {name: value.clone() for name, value in net.state_dict().items()}, torch.get_rng_state()
+    with torch.inference_mode(), torch.autocast("cpu"):
+        label, radius, _ = model.certify(x)
+    assert net.training and all(map(torch.equal, state.values(), net.state_dict().values()))
+    assert stream.equal(torch.get_rng_state()) and label.equal(model.eval()(x).argmax(1))
+    frozen = pickle.loads(pickle.dumps(model.frozen()))
+    assert frozen(x).equal(model(x)) and frozen.certify(x).radius.equal(radius)
+    assert model.certify(x[:0]).radius.shape == (0,) and model.certify(x[0] * torch.nan).radius == 0
+
+
+def test_weights_that_drift_are_pointed_out_and_can_be_frozen():
+    def drifting(x, linear):
+        linear.weight.data *= 1.00001
+        return linear(x)
+
+    with pytest.warns(UserWarning, match="model.frozen"):
+        frozen = certifiable(small(Call(drifting, nn.Linear(4, 4))), SIZE).frozen()
+    x = torch.rand(2, *SIZE)
+    assert frozen(x).equal(frozen(x))
+
+
+def test_a_stock_resnet_gets_a_true_huge_bound_and_advice():
+    torch.manual_seed(0)
+    net = timm.create_model("resnet18", channels=(8, 8, 16, 16), zero_init_last=False, num_classes=10)
+    model = certifiable(net, (3, 32, 32), 0.5, 0.25)
+    with pytest.warns(UserWarning, match=r"too small to certify anything.* at .*Train it"):
+        assert not model.certify(torch.rand(2, 3, 32, 32)).certified.any()
+    assert model.lipschitz_constant() > 1e4
+
+
+def test_the_example_runs():
+    figures = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "own_network.py"))
+    assert figures["vra"] > 0.5
+
+
+@pytest.fixture
+def photos(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for index, pixels in enumerate(np.random.default_rng(0).integers(256, size=(4, 4, 4, 3), dtype=np.uint8)):
+        (folder := Path("photos", ("cat", "dog")[index % 2])).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(folder / f"{index}.png")
+
+
+def varied():
+    wrapped = nn.Conv2d(4, 4, 3, padding=1, padding_mode="circular")
+    flat = Call(lambda x: x.view(x.size(0), 4, -1).view(x.shape))
+    middle = batch_norm(4), Call(add_in_place, wrapped), Call(max_min), flat, nn.LPPool2d(2, 1), nn.Dropout()
+    return certifiable(small(*middle), SIZE, 0.5, (0.2, 0.3, 0.4)).eval()
+
+
+@pytest.fixture(scope="module")
+def exported(tmp_path_factory):
+    file = tmp_path_factory.mktemp("exported") / "net.pt2"
+    program = torch.export.export(varied(), (torch.rand(1, *SIZE),))
+    torch.export.save(program, file, extra_files={"classes.txt": "cat\ndog"})
+    return file
+
+
+def test_an_exported_file_gives_the_same_certificates_and_unpickles_nothing(exported, tmp_path, monkeypatch):
+    model, x = varied(), torch.rand(3, *SIZE)
+    program = torch.export.export(model.frozen(), (x,), dynamic_shapes=[{0: torch.export.Dim("batch")}])
+    torch.export.save(program, tmp_path / "frozen.pt2")
+    for owner, name in ((torch, "load"), (pickle, "loads"), (torch.export, "load")):
+        monkeypatch.delattr(owner, name)
+    for file in (exported, tmp_path / "frozen.pt2"):
+        assert open_stored(file)[0].certify(x, exact=True).radius.equal(model.certify(x, exact=True).radius)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        (b'"use_pickle": false', b'"use_pickle": true', "pickled object"),
+        (b"torch.ops.aten.relu_.default", b"torch.ops.aten.from_file.default", "runs 'from_file.default'"),
+        (b"torch.ops.aten.relu_.default", b"torch.hub.list", "runs 'torch.hub.list'"),
+        (b'"storage_offset": {"as_int": 0}', b'"storage_offset": {"as_int": 9}', "damaged"),
+        (b'"graph_module"', b'"graph"', "damaged"),
+    ],
+)
+def test_a_file_that_asks_for_more_is_refused(exported, tmp_path, old, new, words):
+    with zipfile.ZipFile(exported) as source, zipfile.ZipFile(tmp_path / "other.pt2", "w") as target:
+        for name in source.namelist():
+            target.writestr(name, source.read(name).replace(old, new))
+    with pytest.raises(InputError, match=words):
+        open_stored(tmp_path / "other.pt2")
+
+
+def test_the_commands_take_an_exported_file(exported, photos, capsys):
+    assert main(["certify", str(exported), "photos", "--output", "proof.json"]) == 0
+    assert main(["verify", "proof.json"]) == 0 and main(["report", "proof.json"]) == 0
+    assert Predictor(exported)("photos/cat/0.png").name in ("cat", "dog")
+    capsys.readouterr()
+    assert main(["attack", str(exported), "photos", "--limit", "1", "--eps", "5", "--json"]) == 0
+    figures = json.loads(capsys.readouterr().out)
+    assert figures["broken_certificates"] == 0 and figures["tightness"]["images"] == 1
+    assert main(["certify", "missing.pt2", "photos"]) == 2 and "No such file" in capsys.readouterr().err
+
+
+def test_code_is_imported_only_when_the_user_names_it(photos, capsys):
+    Path("my_nets.py").write_text(
+        "import torch, timm_lipshift\n"
+        "def plain(last=torch.nn.ReLU):\n"
+        "    torch.manual_seed(0)\n"
+        "    return torch.nn.Sequential(torch.nn.Flatten(), last(), torch.nn.Linear(48, 2))\n"
+        "def build(last=torch.nn.ReLU):\n"
+        "    return timm_lipshift.certifiable(plain(last), (3, 4, 4), classes=['cat', 'dog'])\n"
+        "def other():\n"
+        "    return build(torch.nn.Identity)\n"
+    )
+    assert main(["certify", "my_nets:build", "photos", "--output", "proof.json"]) == 0
+    del sys.modules["my_nets"]
+    assert main(["verify", "proof.json"]) == 2 and "never runs code" in capsys.readouterr().err
+    Path("bare.json").write_text(Path("proof.json").read_text().replace("function my_nets", "my_nets"))
+    assert main(["verify", "bare.json"]) == 2 and main(["report", "proof.json", "bare.json"]) == 0
+    assert "my_nets" not in sys.modules
+    assert main(["verify", "proof.json", "--model", "my_nets:build"]) == 0
+    assert main(["verify", "proof.json", "--model", "my_nets:other"]) == 1  # the same weights
+    assert main(["certify", "my_nets:plain", "photos"]) == 2 and "certifiable(" in capsys.readouterr().err
+    del sys.modules["my_nets"]

@@ -1,0 +1,115 @@
+"""Carry Lipschitz bounds and rounding errors through a graph with branches."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .arithmetic import gamma
+from .rounding import Rounding
+from .worst_case import WorstCase
+
+Edge = tuple[int, float]
+"""An earlier step, and a gain."""
+
+_LEAST_REACH = 2.0**-800  # so that nothing that is derived from a reach underflows
+
+
+@dataclass(frozen=True)
+class Step:
+    """A tensor that changes by at most the sum, over its `sources`, of gain times that source's change.
+
+    The first step is the input. Computed from its sources as they were computed, a step errs by at most its
+    *own error*, `slope * s + floor`, plus gain times the own error of each step in `carried`. Here s is the sum
+    of the norms of the steps in `reads`.
+    """
+
+    name: str
+    method: str
+    sources: Sequence[Edge] = ()
+    side_by_side: bool = False
+    """The sources fill separate entries, so their squares add."""
+    reads: Sequence[int] = ()
+    rounding: Rounding = Rounding()
+    worst_case: WorstCase = WorstCase()
+    carried: Sequence[Edge] = ()
+    """Steps between the sources and this one, which its gains pass over."""
+
+    def joined(self, changes: Sequence[Any]) -> Any:
+        """Bound this step's change, given those of all earlier steps as floats or as tensors."""
+        parts = [gain * changes[source] for source, gain in self.sources]
+        if not self.side_by_side:
+            return sum(parts)
+        if isinstance(parts[0], Tensor):
+            return torch.linalg.vector_norm(torch.stack(parts), dim=0) + 2.0**-500  # squares can underflow
+        return math.hypot(*parts)
+
+
+def next_reach(step: Step, reaches: Sequence[float]) -> float:
+    """Bound a step's Lipschitz constant from the input, given those of the steps before it."""
+    if len(step.sources) == 1 and step.sources[0][1] == 1:
+        return reaches[step.sources[0][0]]
+    return max(step.joined(reaches) * (1 + gamma(len(step.sources) + 4)), _LEAST_REACH)
+
+
+def bottlenecks(steps: Sequence[Step], last: int) -> list[int]:
+    """List the steps that every path from the input to `last` passes. Between two, bounds multiply."""
+    found, waiting = [], {last}
+    while waiting != {0}:
+        index = max(waiting)
+        if len(waiting) == 1:
+            found.append(index)
+        waiting = waiting - {index} | {source for source, _ in steps[index].sources}
+    return found[::-1]
+
+
+class Error(NamedTuple):
+    """A pass errs by at most `base + growth * r` on any input within r of an image."""
+
+    base: Tensor
+    growth: float
+
+
+class Errors(NamedTuple):
+    total: list[Error]
+    """Of each step, against real arithmetic."""
+    added: list[Error]
+    """The part of that which did not come from its sources."""
+    room: Tensor
+    """Within this distance of each image, nothing overflows."""
+
+
+def rounding_errors(
+    steps: Sequence[Step], reaches: Sequence[float], norms: Mapping[int, Tensor], start: Tensor, exact: bool
+) -> Errors:
+    """Bound the errors of a pass, from the computed `norms` of each image's steps and the input's own error.
+
+    If a tensor has norm s and error e on the image, then at distance r its computed norm is at most
+    `s + 2 * e + (reach + growth) * r`. Sources' errors pass through the gains as any change does; side by side,
+    Minkowski's inequality parts base from growth. The factor of two in `gamma` covers this function's rounding.
+    """
+    zero = torch.zeros_like(start)
+    bases, growths, room = [start], [0.0], zero + math.inf
+    own, added = [Error(zero, 0.0)], [Error(zero, 0.0)]
+    for step in steps[1:]:
+        error = Error(zero, 0.0)
+        if step.reads:
+            rounding = step.worst_case if exact else step.rounding
+            size = sum((norms[read] + 2 * bases[read] for read in step.reads), zero)
+            rate = sum(reaches[read] + growths[read] for read in step.reads)
+            error = Error(rounding.slope * size + rounding.floor, rounding.slope * rate)
+            room = room.minimum(((rounding.ceiling - size.clamp_min(1)) / rate).nan_to_num(0))
+        own.append(error)
+        added.append(_sum(error, ((own[index], gain) for index, gain in step.carried)))
+        bases.append(step.joined(bases) + added[-1].base)
+        growths.append(step.joined(growths) + added[-1].growth)
+    return Errors([Error(*pair) for pair in zip(bases, growths, strict=True)], added, room.clamp_min(0))
+
+
+def _sum(first: Error, others: Iterable[tuple[Error, float]]) -> Error:
+    for error, gain in others:
+        first = Error(first.base + gain * error.base, first.growth + gain * error.growth)
+    return first

@@ -1,0 +1,134 @@
+"""What a network computes for one image, as a list of ATen operations with constant weights."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor
+
+from ..errors import CertificationError
+
+
+@dataclass(frozen=True)
+class Result:
+    """The output of an earlier node. Node 0 is the input."""
+
+    index: int
+
+
+@dataclass(frozen=True)
+class Constant:
+    """A tensor that does not depend on the input."""
+
+    index: int
+
+
+@dataclass(frozen=True)
+class Node:
+    """One operation. Along the first dimension of every result, each image has its own `shape[0]` rows."""
+
+    op: Any
+    args: dict[str, Any]
+    shape: tuple[int, ...]
+    place: str = field(default="", compare=False)
+    """The module that it ran in."""
+
+    @property
+    def kind(self) -> str:
+        return kind_of(self.op) if self.op else "input"
+
+    @property
+    def inputs(self) -> list[int]:
+        return [item.index for item in leaves(self.args) if isinstance(item, Result)]
+
+    def run(self, results: Mapping[int, Tensor], constants: Sequence[Tensor]) -> Tensor:
+        def fill(item: object) -> object:
+            if isinstance(item, Result):
+                return results[item.index]
+            return constants[item.index] if isinstance(item, Constant) else item
+
+        output = call(self.op, mapped(self.args, fill))
+        return output if isinstance(output, Tensor) else output[0]
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    nodes: list[Node]
+    constants: list[Tensor]
+    output: int
+
+    def run(
+        self,
+        x: Tensor,
+        constants: Sequence[Tensor] | None = None,
+        visit: Callable[[int, Tensor], None] = lambda index, result: None,
+    ) -> Tensor:
+        """Give a batch's logits, with other `constants` if given. `visit` sees each node's result."""
+        results = {0: x}
+        visit(0, x)
+        for index, node in enumerate(self.nodes[1:], 1):
+            results[index] = node.run(results, self.constants if constants is None else constants)
+            visit(index, results[index])
+            for used in set(node.inputs) - {self.output}:
+                if self.readers[used][-1] == index:
+                    del results[used]
+        return results[self.output]
+
+    @cached_property
+    def readers(self) -> list[list[int]]:
+        found: list[list[int]] = [[] for _ in self.nodes]
+        for index, node in enumerate(self.nodes):
+            for used in node.inputs:
+                found[used].append(index)
+        return found
+
+    def has_form_of(self, other: "Graph") -> bool:
+        """Say whether the two differ in the values of their constants at most."""
+        own, theirs = ([(c.shape, c.dtype, c.device) for c in graph.constants] for graph in (self, other))
+        return (self.nodes, self.output, own) == (other.nodes, other.output, theirs)
+
+    def equals(self, other: "Graph") -> bool:
+        return self.has_form_of(other) and all(map(Tensor.equal, self.constants, other.constants))
+
+    def form_digest(self) -> str:
+        """Give the SHA-256 of all but the constants."""
+        form = [(str(node.op), sorted(node.args.items()), node.shape) for node in self.nodes]
+        return hashlib.sha256(repr((form, self.output)).encode()).hexdigest()
+
+
+def kind_of(op: Any) -> str:
+    return op._schema.name.removeprefix("aten::")
+
+
+def named_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Give all of an ATen operation's arguments by name, the defaults too."""
+    return {
+        slot.name: args[position] if position < len(args) else kwargs.get(slot.name, slot.default_value)
+        for position, slot in enumerate(op._schema.arguments)
+    }
+
+
+def call(op: Any, args: Mapping[str, Any]) -> Any:
+    slots = op._schema.arguments
+    keywords = {slot.name: args[slot.name] for slot in slots if slot.kwarg_only}
+    return op(*(args[slot.name] for slot in slots if not slot.kwarg_only), **keywords)
+
+
+def mapped(value: Any, convert: Callable[[Any], Any]) -> Any:
+    if isinstance(value, dict):
+        return {key: mapped(item, convert) for key, item in value.items()}
+    return [mapped(item, convert) for item in value] if isinstance(value, list | tuple) else convert(value)
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from leaves(item)
+    else:
+        yield value
+
+
+def refusal(kind: str, place: str, reason: object) -> CertificationError:
+    return CertificationError(f"Cannot certify '{kind}' in {place or 'the network'}: {reason}")

@@ -1,0 +1,270 @@
+"""Give an ordinary classifier the certificate of this package's own models."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any, NoReturn
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+
+from ..bounds import Certificate
+from ..errors import CertificationError, InputError
+from ..layers import LayerBound
+from ..layers.base import as_size
+from ..layers.cache import private_arithmetic
+from ..layers.limits import MOST_NUMBERS, require_affordable_size, require_within
+from ..models.base import DEFAULT_EPS, CertifiedModel, _as_classes, _as_eps
+from ..models.inference import require_true_float32, strict_arithmetic
+from ..models.pixels import as_pixels
+from .graph import Graph, Node
+from .operations import operation
+from .proof import GraphProof
+from .recording import name_place, private_copy, record
+
+Channelwise = float | Sequence[float] | Tensor
+
+_AGREEMENT = 1e-3
+# No radius of a quarter of one grey level, under such a bound, is the bound's fault.
+_USELESS_RADIUS, _HUGE_BOUND = 1e-3, 1e3
+
+# Outside the models, so that a copied or pickled one never brings a bound with it.
+_PROOFS: WeakKeyDictionary[nn.Module, GraphProof] = WeakKeyDictionary()
+
+
+def certifiable(
+    net: nn.Module,
+    input_size: Sequence[int] = (3, 32, 32),
+    mean: Channelwise | None = None,
+    std: Channelwise | None = None,
+    classes: Sequence[str] | None = None,
+) -> "CertifiableNetwork":
+    """Wrap any module that gives logits, so that it takes [0, 1] pixels and has `certify`.
+
+    The model shares the network's parameters, and trains as the network does. Raises `CertificationError`,
+    naming the operation and its module, if the network does anything that has no proven bound.
+
+    Args:
+        net: It takes NCHW batches, normalised by `mean` and `std`.
+        input_size: (channels, height, width). The proof is for this size alone.
+        mean: One number, or one for each channel. It is applied inside the bound, as `std` is.
+        std: Likewise.
+        classes: The names of the classes, in the order of the logits.
+    """
+    model = CertifiableNetwork(net, input_size, mean, std, classes)
+    model.layer_bounds()
+    return model
+
+
+class CertifiableNetwork(CertifiedModel):
+    """What `certifiable` gives. Each call records the network anew, and proves it again if it has changed."""
+
+    shape_arguments = ("graph",)
+    source: str | None = None
+    """The file or function that it was opened from."""
+    mean: Tensor | None
+    std: Tensor | None
+
+    def __init__(
+        self,
+        net: nn.Module,
+        input_size: Sequence[int],
+        mean: Channelwise | None = None,
+        std: Channelwise | None = None,
+        classes: Sequence[str] | None = None,
+    ) -> None:
+        nn.Module.__init__(self)  # it has no stem, stages or head
+        if not isinstance(net, nn.Module):
+            raise InputError(f"certifiable takes a torch.nn.Module, not a {type(net).__name__}")
+        if len(size := as_size(input_size)) != 3:
+            raise InputError(f"input_size must be (channels, height, width); got {input_size!r}")
+        require_affordable_size(size, "An input")
+        self.net, self.training = net, net.training
+        self.in_chans, self.img_size = size[0], (size[1], size[2])
+        like = self._like()
+        for name, values in (("mean", mean), ("std", std)):
+            self.register_buffer(name, None if values is None else _by_channel(name, values, size[0], like))
+        graph = self._recorded()[0]
+        self.num_classes = graph.nodes[graph.output].shape[1]
+        if classes is not None:
+            if isinstance(classes, str) or len(set(map(str, classes))) != len(classes):
+                raise InputError("classes must be a list of distinct names")
+            if len(classes) != self.num_classes:
+                raise InputError(
+                    f"The network has {self.num_classes} classes, but {len(classes)} names were given"
+                )
+            self.pretrained_cfg = {"label_names": list(map(str, classes))}
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x if self.mean is None else x - self.mean
+        return self.net(x if self.std is None else x / self.std)
+
+    def certify(self, x: Tensor, eps: float = DEFAULT_EPS, exact: bool = False) -> Certificate:
+        """As `CertifiedModel.certify`, for images of `input_size`, and the weights as they are now."""
+        radius_wanted = _as_eps(eps)
+        like = torch.empty(0, dtype=torch.float64, device="cpu") if exact else self._like()
+        pixels = as_pixels(x, self.in_chans, like)
+        proof = self._proof(tuple(pixels.shape[1:]))
+        with private_arithmetic(), strict_arithmetic(like.device) as require_unchanged:
+            if not exact:
+                require_true_float32(like.device)
+            label, radius = proof.certify(pixels, bool(exact), require_unchanged)
+        if len(radius) and radius.max() < _USELESS_RADIUS:
+            _explain_if_huge(proof.layer_bounds())
+        device = "cpu" if x.device.type == "mps" else x.device  # it has no float64
+        return Certificate(label.to(device), radius.to(device), (radius > radius_wanted).to(device))
+
+    def layer_bounds(self, input_size: int | Sequence[int] | None = None) -> list[LayerBound]:
+        """Give the proven bound of each layer or branching block, but for those of exactly 1."""
+        return self._proof(input_size).layer_bounds()
+
+    def margin_lipschitz(
+        self, input_size: int | Sequence[int] | None = None, classes: Tensor | Sequence[int] | None = None
+    ) -> Tensor:
+        proof = self._proof(input_size)
+        rows = _as_classes(classes, proof.classes)
+        require_within(len(rows) * proof.classes, MOST_NUMBERS, "Ask for fewer `classes`. Too many bounds")
+        with private_arithmetic():
+            return proof.margins(rows).scatter(1, rows[:, None], 0.0)
+
+    def frozen(self) -> "CertifiableNetwork":
+        """Give a model of just the proven operations, with every weight worked out and fixed, in eval mode."""
+        proof, names = self._proof(), getattr(self, "pretrained_cfg", {}).get("label_names")
+        with torch.inference_mode(False):
+            model = CertifiableNetwork(_Replay(proof.graph), self._size(None), classes=names).eval()
+        model.source, model.value_range = self.source, self.value_range
+        model._model_args = {"graph": proof.graph.form_digest()}  # type: ignore[assignment]
+        _PROOFS[model] = proof  # it is compared before each use
+        return model
+
+    def extra_repr(self) -> str:
+        """Attacks that are kept on disk go by this, and the weights alone do not fix the network."""
+        return ", ".join(map(str, (self._size(None), *getattr(self, "_model_args", {}).values())))
+
+    def narrow_trunk(self, x: Tensor) -> None:
+        return None
+
+    def frozen_view(self) -> NoReturn:
+        raise InputError("A certifiable network has no stem, stages and head, which this needs")
+
+    trunk_steps = frozen_view
+
+    def _like(self) -> Tensor:
+        """Give an empty tensor of the type and device that the network computes in."""
+        held = (
+            tensor for tensor in chain(self.net.parameters(), self.buffers()) if tensor.is_floating_point()
+        )
+        like = next(held, torch.empty(0))
+        if like.dtype not in (torch.float32, torch.float64):
+            raise CertificationError(
+                f"Cannot certify a network that computes in {like.dtype}: its rounding could change a label "
+                "inside the radius. Certify and run net.float()"
+            )
+        if like.is_meta or nn.parameter.is_lazy(like):
+            raise CertificationError("Cannot certify a network whose weights have no values yet")
+        return torch.empty(0, dtype=like.dtype, device=like.device)
+
+    def _probe(self, images: int) -> Tensor:
+        like, stream = self._like(), torch.Generator().manual_seed(0)
+        pixels = torch.rand(images, *self._size(None), generator=stream, dtype=like.dtype, device="cpu")
+        return pixels.to(like.device)
+
+    def _recorded(self) -> tuple[Graph, nn.Module]:
+        probe = self._probe(2)
+        with torch.inference_mode(False), strict_arithmetic(probe.device):
+            copy = private_copy(self)
+            return record(copy, probe), copy
+
+    def _proof(self, input_size: int | Sequence[int] | None = None) -> GraphProof:
+        if (size := self._size(input_size)) != self._size(None):
+            raise CertificationError(
+                f"This network is proven for images of size {self._size(None)}, not {size}. "
+                "Resize them, or call certifiable with that input_size"
+            )
+        (graph, copy), proof = self._recorded(), _PROOFS.get(self)
+        if proof is None or not proof.graph.equals(graph):
+            with torch.inference_mode(False), strict_arithmetic(self._like().device):
+                with private_arithmetic():
+                    proof = GraphProof(graph)
+                _require_repeatable(graph, record(copy, self._probe(3)))
+                _require_same_logits(graph, copy, self._probe(5))
+            _PROOFS[self] = proof
+        return proof
+
+
+class _Replay(nn.Module):
+    def __init__(self, graph: Graph) -> None:
+        super().__init__()
+        # Operations cannot be copied or pickled, and their names can.
+        self.steps = [(node.op and str(node.op), node.args, node.shape, node.place) for node in graph.nodes]
+        self.output = graph.output
+        self.constants = nn.ParameterList(nn.Parameter(tensor.clone(), False) for tensor in graph.constants)
+
+    def forward(self, x: Tensor) -> Tensor:
+        nodes = [Node(name and operation(name), *rest) for name, *rest in self.steps]
+        places = [*(node.place for node in nodes[1:]), ""]
+        graph = Graph(nodes, list(self.constants), self.output)
+        return graph.run(x, visit=lambda index, _: name_place(x, places[index]))
+
+
+def _by_channel(name: str, values: Any, channels: int, like: Tensor) -> Tensor:
+    try:
+        tensor = (
+            torch.as_tensor(values, dtype=like.dtype, device=like.device).detach().reshape(-1, 1, 1).clone()
+        )
+    except (TypeError, ValueError, RuntimeError):
+        tensor = like
+    if (
+        len(tensor) not in (1, channels)
+        or not tensor.isfinite().all()
+        or (name == "std" and tensor.min() <= 0)
+    ):
+        kind = "positive" if name == "std" else "finite"
+        raise InputError(
+            f"{name} must be one {kind} number, or one for each of {channels} channel(s); got {values!r}"
+        )
+    return tensor
+
+
+def _require_repeatable(first: Graph, second: Graph) -> None:
+    if first.equals(second):
+        return
+    if not (first.has_form_of(second) and all(map(_agree, first.constants, second.constants))):
+        raise CertificationError(
+            "Cannot certify: in eval mode, two passes of the network compute different functions. "
+            "It is random, changes its own weights, or depends on the size of the batch"
+        )
+    warnings.warn(
+        "This network changes its weights a little at each pass, even in eval mode, so a certificate is for "
+        "its next pass alone. Predict with model.frozen(), which holds them still",
+        stacklevel=4,
+    )
+
+
+def _require_same_logits(graph: Graph, net: nn.Module, x: Tensor) -> None:
+    """A last check, for code that treats a recorded tensor unlike a plain one."""
+    expected, found = graph.run(x), net(x.clone())
+    if not (isinstance(found, Tensor) and found.shape == expected.shape and _agree(expected, found)):
+        raise CertificationError(
+            "Cannot certify: the operations that were recorded do not give the network's own logits, "
+            "or those are not finite"
+        )
+
+
+def _agree(first: Tensor, second: Tensor) -> bool:
+    return bool((first - second).abs().max() <= _AGREEMENT * first.abs().max())
+
+
+def _explain_if_huge(bounds: list[LayerBound]) -> None:
+    if (total := math.prod(bound.lipschitz for bound in bounds)) > _HUGE_BOUND:
+        worst = sorted(bounds, key=lambda bound: bound.lipschitz, reverse=True)[:3]
+        named = ", ".join(f"{bound.lipschitz:.3g} at {bound.name}" for bound in worst)
+        warnings.warn(
+            f"This network's proven Lipschitz bound is {total:.2g}, so its radii are true but too small to "
+            f"certify anything. The bound is the product of its layers' gains (the largest: {named}), and "
+            "ordinary training does not hold those down. Train it with a loss that counts the bound, "
+            "or distil it into a certified model with `lipshift train --teacher`",
+            stacklevel=3,
+        )

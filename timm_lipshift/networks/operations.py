@@ -1,0 +1,139 @@
+"""The ATen operations that may be recorded, and the checks that each treats every image by itself."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..errors import CertificationError
+from .graph import kind_of, leaves, named_arguments
+
+aten: Any = torch.ops.aten
+
+
+def operation(name: str) -> Any:
+    """Look up `relu`, `add.Tensor` or `aten.add.Tensor`."""
+    kind, _, overload = name.removeprefix("aten.").partition(".")
+    return getattr(getattr(aten, kind), overload or "default")
+
+
+def _ops(names: str) -> set[Any]:
+    return set(map(operation, names.split()))
+
+
+COPIES = _ops("alias clone detach _to_copy")
+RESHAPES = _ops("reshape view _unsafe_view squeeze squeeze.dim squeeze.dims unsqueeze")
+SPLITS = _ops("split.Tensor split_with_sizes unbind.int")
+_ARITHMETIC = _ops("add.Tensor sub.Tensor rsub.Tensor mul.Tensor maximum minimum")
+_ENTRYWISE = _ARITHMETIC | _ops(
+    "add.Scalar sub.Scalar rsub.Scalar mul.Scalar div.Scalar div.Tensor neg abs sign sqrt pow.Tensor_Scalar "
+    "relu leaky_relu _prelu_kernel hardtanh clamp clamp_min clamp_max tanh sigmoid gelu silu mish elu "
+    "hardswish hardsigmoid"
+)
+_ON_MAPS = _ops(
+    "convolution max_pool2d_with_indices adaptive_max_pool2d avg_pool2d _adaptive_avg_pool2d "
+    "pixel_shuffle pixel_unshuffle channel_shuffle"
+)
+_ALONG_DIMENSIONS = _ops(
+    "cat stack slice.Tensor select.int index_select flip roll transpose.int sort sort.stable amax amin "
+    "mean.dim sum.dim_IntList linalg_vector_norm"
+)
+_OTHERS = _ops("reshape expand permute pad mm addmm native_batch_norm")
+KNOWN = _ENTRYWISE | _ON_MAPS | _ALONG_DIMENSIONS | _OTHERS
+
+_UNBOUNDED = "it divides by a statistic of its input, and so has no useful Lipschitz bound"
+_RANDOM = "it makes a new tensor, as dropout does. F.dropout needs training=self.training"
+_BRANCH = "the network reads its activations' values, so it may compute something else for another image"
+_SOFTMAX = "attention has no Lipschitz bound, and a last softmax changes no label: give the logits"
+_REASONS = {
+    **dict.fromkeys(("native_layer_norm", "native_group_norm", "var", "std", "var_mean"), _UNBOUNDED),
+    **dict.fromkeys(("empty_like", "new_empty", "native_dropout", "rand_like", "randn_like"), _RANDOM),
+    **dict.fromkeys(("_local_scalar_dense", "is_nonzero", "equal"), _BRANCH),
+    **dict.fromkeys(("_softmax", "_log_softmax"), _SOFTMAX),
+}
+_MIXES = "it works along the batch's dimension, so one image could change another's label"
+
+
+def reason_against(op: Any) -> str:
+    return _REASONS.get(kind_of(op), "it has no known Lipschitz bound")
+
+
+def out_of_place(op: Any) -> Any:
+    """Give the entrywise operation that `op` does in place, if it is one."""
+    if kind_of(op).endswith("_"):
+        twin = getattr(getattr(aten, kind_of(op)[:-1], None), op._overloadname, None)
+        return twin if twin in _ENTRYWISE else None
+    return None
+
+
+def plain_form(op: Any, args: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Spell an operation in the one way that the proof knows. Only its first output is kept."""
+
+    def spelled(other: Any, *values: Any) -> tuple[Any, dict[str, Any]]:
+        return other, named_arguments(other, values, {})
+
+    if op in (aten.max.dim, aten.min.dim):
+        extreme = aten.amax if op is aten.max.dim else aten.amin
+        return spelled(extreme.default, args["self"], [args["dim"]], args["keepdim"])
+    if op is aten.constant_pad_nd.default:
+        return spelled(aten.pad.default, args["self"], args["pad"], "constant", args["value"])
+    if op in (aten.native_batch_norm.default, aten._native_batch_norm_legit_no_training.default):
+        tensors = (args[name] for name in ("input", "weight", "bias", "running_mean", "running_var"))
+        return spelled(
+            aten.native_batch_norm.default, *tensors, args.get("training", False), 0.0, args["eps"]
+        )
+    if op is aten.index.Tensor:
+        *before, index = args["indices"]
+        is_list = type(index) is Tensor and index.ndim == 1 and index.dtype == torch.int64
+        if is_list and all(item is None for item in before):
+            side = args["self"].shape[len(before)]
+            return spelled(aten.index_select.default, args["self"], len(before), index + side * (index < 0))
+    return op, args
+
+
+def check_arguments(op: Any, args: dict[str, Any], varying: set[str]) -> None:
+    """Refuse all but the known uses of an operation. `varying` names the arguments that follow the input."""
+    main = next(name for name in ("mat1", "input", "tensors", "self") if name in args)
+    if not varying <= ({"self", "other"} if op in _ARITHMETIC else {main}):
+        raise CertificationError("a product or quotient of two activations has no Lipschitz bound")
+    if op is aten.native_batch_norm.default:
+        if args["training"] or args["running_mean"] is None or args["running_var"] is None:
+            raise CertificationError(
+                "it uses the statistics of its input. It needs running statistics, and eval mode"
+            )
+        held = (args[name] for name in ("weight", "bias", "running_mean", "running_var"))
+        if any(tensor is not None and tensor.shape != args["input"].shape[1:2] for tensor in held):
+            raise CertificationError("its weights do not fit its input")
+    if op in _ON_MAPS and args[main].ndim != 4:
+        raise CertificationError("it is only covered on NCHW maps")
+
+
+def check_rows(op: Any, args: dict[str, Any], varying: list[Tensor], output: Tensor) -> None:
+    """Refuse unless row i of the output follows from row i of each input, in the same way for every i."""
+    rank = output.ndim if op is aten.stack.default else varying[0].ndim
+    fixed = [
+        item for item in leaves(args) if isinstance(item, Tensor) and all(item is not x for x in varying)
+    ]
+    apart = output.ndim > 0 and all(x.shape[0] == output.shape[0] for x in varying)
+    if op is aten.addmm.default:
+        fixed = [args["self"]]
+    if op in _ENTRYWISE or op in (aten.expand.default, aten.addmm.default):
+        apart &= all(x.ndim == output.ndim for x in varying)
+        apart &= all(tensor.ndim < output.ndim or tensor.shape[0] == 1 for tensor in fixed)
+    elif op in _ALONG_DIMENSIONS:
+        dims = list(leaves([args[name] for name in ("dim", "dims", "dim0", "dim1") if name in args]))
+        apart &= bool(dims) and all(dim is not None and dim % rank for dim in dims)
+        if fixed and "tensors" in args:
+            raise CertificationError("it joins activations to a tensor that does not come from the input")
+    elif op is aten.permute.default:
+        apart &= args["dims"][0] % rank == 0
+    elif op is aten.pad.default:
+        apart &= not any(args["pad"][2 * (rank - 1) :])
+    if not apart:
+        raise CertificationError(_MIXES)
+
+
+def check_reshape(output: Tensor, images: int) -> None:
+    """A reshape keeps the order of the entries, so images stay apart if none shares a row with the next."""
+    if not output.ndim or output.shape[0] % images:
+        raise CertificationError(_MIXES)
