@@ -13,7 +13,7 @@ _INPUT_SCALES, _TOLERANCE = (1.0, 100.0), 1e-3
 
 
 def linear_part(layer: nn.Module, x: Tensor) -> Tensor:
-    with _in_eval_mode(layer):
+    with in_eval_mode(layer):
         y = layer(torch.cat([x, torch.zeros_like(x[:1])]))
     return y[:-1] - y[-1:]
 
@@ -25,7 +25,7 @@ def is_affine(layer: nn.Module, zeros: Tensor) -> bool:
     def noise(like: Tensor) -> Tensor:
         return torch.randn(like.shape, generator=generator, device="cpu").to(like)
 
-    with _in_eval_mode(layer), strict_arithmetic(zeros.device):
+    with in_eval_mode(layer), strict_arithmetic(zeros.device):
         # A branch that starts at scale zero would hide its activation.
         moved = {name: weight + 0.1 * noise(weight) for name, weight in layer.named_parameters()}
         for scale in _INPUT_SCALES:
@@ -40,7 +40,7 @@ def is_affine(layer: nn.Module, zeros: Tensor) -> bool:
 
 
 @contextmanager
-def _in_eval_mode(layer: nn.Module) -> Iterator[None]:
+def in_eval_mode(layer: nn.Module) -> Iterator[None]:
     """Through `train`, in which a layer may work out the weights of eval mode."""
     modes = [(part, part.training) for part in layer.modules()]
     layer.eval()

@@ -8,10 +8,12 @@ from torch import Tensor, nn
 
 from ..errors import InputError
 from ..models.base import DEFAULT_EPS
+from ..networks import CertifiableNetwork
 from .config import TrainConfig
 from .config_files import flatten, with_values
 from .estimate import LipschitzEstimate, MarginRows
 from .losses import Radius, emma_loss, margin_loss, trades_loss
+from .network_estimate import NetworkEstimate
 from .trainable import unwrapped
 
 
@@ -22,7 +24,7 @@ class CertifiedLoss(nn.Module):
     `state_dict` is the estimate's vectors, which move on at each call in training mode.
 
     Args:
-        model: It may be compiled, or wrapped for several processes.
+        model: Any certified model or `certifiable` network. It may be compiled, or wrapped for DDP.
         eps: The radius to certify. A call may pass another, as a number or a 0-d tensor, to ramp it up.
         name: "emma", "margin" or "trades".
         temperature: Divides the logits, in units of the features' Lipschitz estimate, unless it is None.
@@ -66,7 +68,12 @@ class CertifiedLoss(nn.Module):
         self._loss, self.iterations = losses[name], iterations
         self.eps, self.eps_multiple = config.eps, config.loss.eps_multiple
         self.temperature = config.loss.temperature
-        self.estimate = LipschitzEstimate(unwrapped(model), vectors, orthogonal)
+        model = unwrapped(model)
+        self.estimate: LipschitzEstimate | NetworkEstimate = (
+            NetworkEstimate(model, vectors)
+            if isinstance(model, CertifiableNetwork)
+            else LipschitzEstimate(model, vectors, orthogonal)
+        )
 
     def forward(self, logits: Tensor, labels: Tensor, eps: Radius | None = None) -> Tensor:
         if logits.ndim != 2 or labels.shape != logits.shape[:1] or labels.is_floating_point():
@@ -80,12 +87,13 @@ class CertifiedLoss(nn.Module):
             # Power iteration needs autograd, also where a framework validates in inference mode.
             with torch.inference_mode(False), torch.set_grad_enabled(learns):
                 self.estimate.follow_weights()
-                trunk = self.estimate.trunk(self.iterations)
-            return self.given_trunk(logits.to(trunk.dtype), labels.long(), trunk, radius)
+                trunk, margins = self.estimate.by_rows(self.iterations)
+            return self.from_estimate(logits.to(trunk.dtype), labels.long(), trunk, margins, radius)
 
-    def given_trunk(self, logits: Tensor, labels: Tensor, trunk: Tensor, radius: Radius) -> Tensor:
-        """Give the loss at just this radius, from `estimate.trunk()`. This part compiles as one graph."""
-        margins = MarginRows(self.estimate.head_matrix(), trunk)
+    def from_estimate(
+        self, logits: Tensor, labels: Tensor, trunk: Tensor, margins: MarginRows, radius: Radius
+    ) -> Tensor:
+        """Give the loss at just this radius, from `estimate.by_rows()`. This part compiles as one graph."""
         logits, margins = tempered(logits, margins, trunk, self.temperature)
         return self._loss(logits, labels, margins, radius)
 

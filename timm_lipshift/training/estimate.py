@@ -24,7 +24,7 @@ from .power_iteration import PowerIteration, SingularVectors, estimate_norms
 
 Formula = TypeVar("Formula", bound=Callable[..., Tensor])
 
-_WARM_UP_ITERATIONS = 8
+WARM_UP_ITERATIONS = 8
 
 
 @dataclass(frozen=True)
@@ -194,9 +194,9 @@ class LipschitzEstimate(_Chain):
     def __init__(self, model: CertifiedModel, vectors: int = 1, orthogonal: Iterable[Tensor] = ()) -> None:
         size, like = (model.in_chans, *model.img_size), partial(_first_weight, model)
         super().__init__(model, model.trunk_steps(), size, like, vectors, set(orthogonal))
-        self.head_matrix = partial(head_matrix, model)
+        self._head_matrix = partial(head_matrix, model)
         self.constant /= math.sqrt(math.prod(self.output_size[1:]))
-        self.by_rows(_WARM_UP_ITERATIONS)
+        self.by_rows(WARM_UP_ITERATIONS)
 
     def forward(self, iterations: int = 1) -> tuple[Tensor, Tensor]:
         """Estimate the constants of the pooled features, and of each difference of logits, [K, K]."""
@@ -206,11 +206,11 @@ class LipschitzEstimate(_Chain):
     def by_rows(self, iterations: int = 1) -> tuple[Tensor, MarginRows]:
         """Estimate the same, at a cost that grows with K and not its square. The losses take either form."""
         trunk = self.trunk(iterations)
-        return trunk, MarginRows(self.head_matrix(), trunk)
+        return trunk, MarginRows(self._head_matrix(), trunk)
 
     def head_norm(self) -> Tensor:
         """Give the factor between the features' constant and the logits'."""
-        return torch.linalg.matrix_norm(self.head_matrix(), 2)
+        return torch.linalg.matrix_norm(self._head_matrix(), 2)
 
 
 def head_matrix(model: CertifiedModel) -> Tensor:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from ..models import CertifiedModel
 from .certified_loss import CertifiedLoss
 from .config import TrainConfig
+from .estimate import LipschitzEstimate, MarginRows, head_matrix
 from .optimizer import orthogonal_weights
 
 
@@ -30,7 +32,8 @@ class Objective(nn.Module):
             orthogonal=orthogonal_weights(model, config.optimizer),
         )
         # Checkpoints hold the estimate under this name. It runs apart from the rest, which can be compiled.
-        self.estimate, self._given_trunk = criterion.estimate, criterion.given_trunk
+        self.estimate = cast(LipschitzEstimate, criterion.estimate)
+        self._criterion = criterion.from_estimate
         self.features: Callable[..., Tensor] = model.forward_features
         self.loss: Callable[..., Tensor] = self._loss
 
@@ -41,4 +44,5 @@ class Objective(nn.Module):
             return self.loss(features, labels, self.estimate.trunk(self.config.estimate.iterations), eps)
 
     def _loss(self, features: Tensor, labels: Tensor, trunk: Tensor, eps: Tensor | float) -> Tensor:
-        return self._given_trunk(self.model.forward_head(features.float()), labels, trunk, eps)
+        logits = self.model.forward_head(features.float())
+        return self._criterion(logits, labels, trunk, MarginRows(head_matrix(self.model), trunk), eps)

@@ -8,6 +8,7 @@ from ..errors import InputError
 from ..layers import NormalizedLinear, PatchConv
 from ..layers.audit import is_built_in
 from ..models import CertifiedModel
+from ..networks import CertifiableNetwork
 
 # float16 rounding moves a singular value by about 1e-3. Orthogonal steps repair this much in a few steps.
 _ORTHOGONAL_WITHIN = 0.02
@@ -20,8 +21,14 @@ def unwrapped(model: nn.Module) -> CertifiedModel:
     if isinstance(inner := getattr(model, "_orig_mod", None), nn.Module):
         return unwrapped(inner)
     if not isinstance(model, CertifiedModel):
-        raise InputError(f"A {type(model).__name__} has no proven bound to train for: give a CertifiedModel")
-    if not isinstance(model.head.fc, NormalizedLinear):
+        raise InputError(
+            f"A {type(model).__name__} has no proven bound to train for. Give one of our models, or "
+            "wrap a network with timm_lipshift.certifiable"
+        )
+    if isinstance(model, CertifiableNetwork):
+        if not any(weight.requires_grad for weight in model.parameters()):
+            raise InputError("This network has no weights to train: none requires a gradient")
+    elif not isinstance(model.head.fc, NormalizedLinear):
         raise InputError("This model has no classifier to train: build it with num_classes of 2 or more")
     return model
 
