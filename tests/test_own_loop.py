@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import timm
 import torch
-from reference import perturbed, small_model
+from reference import ideal_radius, perturbed, small_model
 from tiny_runs import loopback
 from torch import nn
 from torch.nn.utils.parametrizations import weight_norm
@@ -97,6 +97,9 @@ def test_placed_weights_survive_schedulers_that_set_one_rate_for_all(schedule):
     bound, optimizer = model.lipschitz_constant(), create_optimizer(model)
     values = fit(model, CertifiedLoss(model), optimizer, 4, schedule(optimizer))
     assert values[-1] < values[0] and model.lipschitz_constant() == pytest.approx(bound, rel=0.05)
+    assert {layer.method for layer in model.layer_bounds()} == {"scale", "cholesky", "centre tap", "at rest"}
+    label, radius, _ = model.certify(X)
+    torch.testing.assert_close(radius, ideal_radius(model, X, label), atol=2e-3, rtol=0)
 
 
 def test_a_second_optimiser_does_not_scale_the_gradients_again():

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..errors import InputError
-from ..layers import CenterNorm, NormalizedLinear, PatchConv
+from ..layers import CenterNorm, NormalizedHead, NormalizedLinear, PatchConv
 from ..layers.audit import is_built_in
 from ..models.inference import strict_arithmetic
 from ..models.lipshift import Block
@@ -30,10 +30,11 @@ _SETTINGS = ("name", *_RATES, "momentum", "beta2", "epsilon", "weight_decay")
 # same when a loop resumes.
 _DEFAULT_RATES = {
     ("orthogonal", False): (3e-3, 3e-3, 3e-3, 0.02),
-    ("orthogonal", True): (2e-4, 2e-4, 1e-3, 0.001),
+    ("orthogonal", True): (2e-4, 2e-4, 2e-4, 0.001),
     ("adamw", False): (1e-3, 1e-3, 1e-3, 0.02),
-    ("adamw", True): (3e-5, 3e-5, 1e-3, 0.02),
+    ("adamw", True): (3e-5, 3e-5, 3e-5, 0.02),
 }
+_NEW_HEAD_LR = 1e-3
 _GRADIENT_HOOKS = WeakIdKeyDictionary()
 
 
@@ -137,8 +138,8 @@ def create_optimizer(
     """Give an optimiser that suits the model's weights as they are now, so load them first.
 
     Orthogonal matrices stay orthogonal, trained weights take smaller steps, and placed ones step in
-    proportion to their scale. All groups show one `lr`, which any scheduler may set; their own rates keep
-    their ratios to it.
+    proportion to their scale and keep their zeros. All groups show one `lr`, which any scheduler may set;
+    their own rates keep their ratios to it.
 
     Args:
         model: It may be compiled, or wrapped for several processes.
@@ -149,7 +150,7 @@ def create_optimizer(
         settings: `name`, `lr`, `gain_lr`, `head_lr`, `orthogonal_lr`, `momentum`, `beta2`, `epsilon` and
             `weight_decay`, as in a config. Rates that are left out move with `lr`.
     """
-    model, shares_lr = unwrapped(model), config is None
+    model, uses_defaults = unwrapped(model), config is None
     for key in settings.keys() - _SETTINGS:
         raise InputError(f"create_optimizer has no setting {key!r}; it takes {', '.join(_SETTINGS)}")
     config = _changed(config or _defaults(model, settings), settings)
@@ -160,9 +161,15 @@ def create_optimizer(
             "This model has a PatchConv that is not orthogonal, and orthogonal steps would destroy it. "
             "Set the optimizer's name to adamw"
         )
-    groups = _groups(model, config, weight_scales(model) if scales is None else scales)
+    scales = weight_scales(model) if scales is None else scales
+    for name, weight in model.named_parameters():
+        keeps_zeros = uses_defaults and bool(scales) and not name.endswith("bias")
+        _hook_gradient(weight, scales.get(name, 1), keeps_zeros)
+    groups = _groups(model, config, scales)
     return OrthogonalAdamW(
-        [group | {"lr_factor": group["peak_lr"] / config.lr} for group in groups] if shares_lr else groups,
+        [group | {"lr_factor": group["peak_lr"] / config.lr} for group in groups]
+        if uses_defaults
+        else groups,
         direction_dtype=direction_dtype,
         lr=config.lr,
         betas=(config.momentum, config.beta2),
@@ -180,6 +187,8 @@ def _defaults(model: nn.Module, settings: Mapping[str, Any]) -> OptimizerConfig:
     rates = _DEFAULT_RATES[name, is_trained(model)]
     factor = given.lr / rates[0] if "lr" in settings else 1
     values: dict[str, Any] = {key: rate * factor for key, rate in zip(_RATES, rates, strict=True)}
+    if any(isinstance(layer, NormalizedHead) and layer.is_fresh() for layer in model.modules()):
+        values["head_lr"] = max(values["head_lr"], _NEW_HEAD_LR * factor)
     if name == "adamw":
         del values["orthogonal_lr"]
     else:  # less than a run's: without a schedule the weights swing, and the running means lag
@@ -209,17 +218,22 @@ def _groups(model: nn.Module, config: OptimizerConfig, scales: Mapping[str, floa
         is_gain = name == "scale" or (isinstance(module, CenterNorm) and name == "weight")
         is_head = config.head_lr is not None and isinstance(module, NormalizedLinear)
         group = groups[3 if is_head else 2 if weight in orthogonal else int(is_gain)]
-        _scale_gradient(weight, scale := scales.get(path, 1))
-        if scale != 1:
+        if (scale := scales.get(path, 1)) != 1:
             decay = config.weight_decay / scale
             groups.append(group := {"params": [], "peak_lr": group["peak_lr"] * scale, "weight_decay": decay})
         group["params"].append(weight)
     return [group for group in groups if group["params"]]
 
 
-def _scale_gradient(weight: Tensor, scale: float) -> None:
-    """For clipping, and Adam's epsilon. A second optimiser must not scale it twice."""
+def _hook_gradient(weight: Tensor, scale: float, keeps_zeros: bool) -> None:
+    """Scale it for clipping, and for Adam's epsilon. A second optimiser must not do so twice."""
     if earlier := _GRADIENT_HOOKS.pop(weight, None):
         earlier.remove()
-    if scale != 1 and weight.requires_grad:
-        _GRADIENT_HOOKS[weight] = weight.register_hook(partial(torch.mul, other=scale))
+    if weight.requires_grad and (keeps_zeros or scale != 1):
+        hook = partial(_where_in_use, weight, scale) if keeps_zeros else partial(torch.mul, other=scale)
+        _GRADIENT_HOOKS[weight] = weight.register_hook(hook)
+
+
+def _where_in_use(weight: Tensor, scale: float, gradient: Tensor) -> Tensor:
+    """A placed model's quick proof, and its small allowance for rounding, rest on its exact zeros."""
+    return (gradient * scale).masked_fill_(weight == 0, 0)
