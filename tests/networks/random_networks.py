@@ -3,7 +3,6 @@
 import random
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 
@@ -29,7 +28,7 @@ def group_sort_2(x):
 
 
 def add_in_place(x, branch):
-    y = branch(x)
+    y = branch(x).clone()
     y += x
     return y.relu_()
 

@@ -145,7 +145,7 @@ def test_weights_that_drift_are_pointed_out_and_can_be_frozen():
 def test_a_stock_resnet_gets_a_true_huge_bound_and_advice():
     torch.manual_seed(0)
     net = timm.create_model("resnet18", channels=(8, 8, 16, 16), zero_init_last=False, num_classes=10)
-    model = certifiable(net, (3, 32, 32), 0.5, 0.25)
+    model = certifiable(net.to(memory_format=torch.channels_last), (3, 32, 32), 0.5, 0.25)
     with pytest.warns(UserWarning, match=r"too small to certify anything.* at .*Train it"):
         assert not model.certify(torch.rand(2, 3, 32, 32)).certified.any()
     assert model.lipschitz_constant() > 1e4
@@ -165,6 +165,7 @@ def photos(tmp_path, monkeypatch):
 
 
 def varied():
+    torch.manual_seed(0)
     wrapped = nn.Conv2d(4, 4, 3, padding=1, padding_mode="circular")
     flat = Call(lambda x: x.view(x.size(0), 4, -1).view(x.shape))
     middle = batch_norm(4), Call(add_in_place, wrapped), Call(max_min), flat, nn.LPPool2d(2, 1), nn.Dropout()

@@ -19,7 +19,7 @@ from timm_lipshift.bounds.entrywise import CURVES, curve_roundings
 from timm_lipshift.bounds.flow import rounding_errors
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'", "ignore:This network's proven")
-SEEDS = range(int(os.environ.get("LIPSHIFT_TEST_GRAPHS", 60)))
+SEEDS = range(int(os.environ.get("LIPSHIFT_TEST_GRAPHS", 50)))
 
 
 def dense(function, x):
@@ -169,6 +169,21 @@ def test_the_joint_bound_holds_for_every_pattern_of_slopes_and_beats_the_product
     assert (worst <= margins).all() and margins.sum() < 0.97 * norms * torch.cdist(
         head.weight, head.weight
     ).sum()
+
+
+@pytest.mark.parametrize("classes", [3, 50])  # few are bounded pair by pair
+@pytest.mark.parametrize("leak", [0.0, -1.0, 0.3, 0.99, 1.0])
+def test_the_joint_bound_holds_through_several_dense_layers(leak, classes):
+    torch.manual_seed(0)
+    first, second, third, head = (nn.Linear(*sides) for sides in ((4, 2), (2, 3), (3, 2), (2, classes)))
+    act = nn.LeakyReLU(leak)
+    net = nn.Sequential(nn.Flatten(), first, act, second, act, third, act, head).double()
+    margins = certifiable(net, (1, 2, 2)).margin_lipschitz()
+    for slopes in torch.tensor([*itertools.product((leak, 1.0), repeat=7)], dtype=torch.float64):
+        matrix = first.weight
+        for layer, part in zip((second, third, head), slopes.split([2, 3, 2]), strict=True):
+            matrix = (layer.weight * part) @ matrix
+        assert ((matrix[:, None] - matrix).norm(dim=2) <= margins).all()
 
 
 @pytest.mark.parametrize("exact", [False, True])

@@ -17,6 +17,7 @@ from .enclosure import Enclosure
 from .matrix import cholesky_or_none, matrix_norm, row_distances
 
 _UNDERFLOW = 2.0**-900
+_SHARES = (0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)  # ECLipsE-Fast takes one half
 _RANK, _ITERATIONS = 8, 60
 
 
@@ -66,8 +67,8 @@ def ellipsoid_of(matrix: Enclosure, reach: float, links: Sequence[Link], typical
     """Bound z = W h, where h has this `reach` and comes from `links`, the last one first.
 
     Walking back leaves a sum of terms `c_k |v B_k|`. By Cauchy-Schwarz that is at most `|v F|`, where F holds
-    each `c_k B_k / sqrt(p_k)` side by side and the shares p sum to 1. R is a Cholesky factor of `F F'` plus
-    enough of the identity to outweigh the rounding of both. None means that the figures left float64's range.
+    each `c_k B_k / sqrt(p_k)` side by side and the shares p sum to 1.
+    None means that the figures left float64's range.
     The shares are chosen to suit the vectors v in the rows of `typical`, which no proof depends on.
     """
     rows, slack, terms = matrix.value, matrix.error_norm() * reach, []
@@ -88,12 +89,54 @@ def ellipsoid_of(matrix: Enclosure, reach: float, links: Sequence[Link], typical
     total = sum(shares) * (1 + gamma(len(shares)))
     factors = [round_up(weight * math.sqrt(total / p)) for (_, weight), p in zip(terms, shares, strict=True)]
     wide = torch.cat([block * factor for (block, _), factor in zip(terms, factors, strict=True)], 1)
+    return _compressed(wide, slack + gamma(1) * frobenius_up(wide))
+
+
+def ellipsoid_after(
+    inner: Ellipsoid, slopes: Slopes, matrix: Enclosure, reach: float, typical: Tensor
+) -> Ellipsoid | None:
+    """Bound `W activation(z)` as ECLipsE does (Xu and Sivaranjani), where the activation has this `reach`.
+
+    But for the slack, z changes by `R u` with |u| <= 1, and the activation by `m R u + r` with |r| <= w |R u|.
+    For any D, G and t > 0, that is `[G, I / t] [D u; t r] + (m R - G D) u`, and the stacked vector is at most
+    as long as the norm of `[D; t w R]`. So D, G and t need no proof.
+    """
+    unit, scale = rescaled(inner.factor)
+    values, vectors = torch.linalg.eigh(unit.T @ unit)
+    rows, typical = matrix.value, rescaled(typical - typical.mean(0))[0] @ matrix.value
+    if slopes.spread < 2.0**-20:
+        return None
+
+    def proposal(share: float) -> tuple[Tensor, Tensor, float]:
+        roots = (1 - share * values / values[-1]).sqrt()
+        t = math.sqrt(share / float(values[-1])) / slopes.spread
+        return roots[:, None] * vectors.T, slopes.middle * unit @ vectors / roots, t
+
+    def size(choice: tuple[Tensor, Tensor, float]) -> float:
+        return math.hypot((typical @ choice[1]).norm(), typical.norm() / choice[2])
+
+    d, g, t = min(map(proposal, _SHARES), key=size)
+    stack = torch.cat([d, t * slopes.spread * unit])
+    length = matrix_norm(Enclosure(stack, stack.abs(), 2))
+    rounding = gamma(len(unit) + 4)
+    terms = slopes.gain * frobenius_up(unit) + frobenius_up(g) * frobenius_up(d)
+    residual = frobenius_up(slopes.middle * unit - g @ d) + rounding * terms
+    # All that is left over is a vector in front of W, the rounding of `wide` too.
+    left = (residual + rounding * length * (frobenius_up(g) + 1 / t)) * scale + slopes.gain * inner.slack
+    wide = torch.cat([rows @ g, rows / t], 1) * (length * scale)
+    return _compressed(wide, left * frobenius_up(rows) + matrix.error_norm() * reach)
+
+
+def _compressed(wide: Tensor, slack: float) -> Ellipsoid | None:
+    """R is a Cholesky factor of `F F'` plus enough of the identity to outweigh the rounding of both."""
+    if not 2.0**-400 < wide.abs().max() < 2.0**400:
+        return None
     unit, scale = rescaled(wide)
     gram = unit @ unit.T
     gram.diagonal().add_(2 * gamma(sum(unit.shape) + 8) * frobenius_up(unit) ** 2)
     if (factor := cholesky_or_none(gram)) is None:
         return None
-    return Ellipsoid(factor * scale, 2 * (slack + gamma(1) * frobenius_up(wide) + _UNDERFLOW))
+    return Ellipsoid(factor * scale, 2 * (slack + _UNDERFLOW))
 
 
 def margins_within(ellipsoid: Ellipsoid) -> Tensor:

@@ -120,7 +120,7 @@ class CertifiedModel(nn.Module):
         With `exact`, the logits are computed in float64 on the CPU, and the allowance for their rounding is
         proven. Without, they are the model's float32 ones, and the allowance is tested.
         """
-        radius_wanted, view = _as_eps(eps), self.frozen_view()
+        radius_wanted, view = as_eps(eps), self.frozen_view()
         like = torch.empty(0, dtype=torch.float64, device="cpu") if exact else view.reference_weight()
         pixels = as_pixels(x, self.in_chans, like)
         certifier = view.certifier(tuple(pixels.shape[1:]), bool(exact))
@@ -159,7 +159,7 @@ class CertifiedModel(nn.Module):
         """
         proof = self.frozen_view().proof(self._size(input_size))
         count = len(proof.margins.distances)
-        rows = _as_classes(classes, count)
+        rows = as_classes(classes, count)
         require_within(len(rows) * count, MOST_NUMBERS, "Ask for fewer `classes`. Too many bounds")
         table = torch.empty(len(rows), count, dtype=torch.float64, device="cpu")
         for part, chosen in zip(table.split(256), rows.split(256), strict=True):
@@ -265,7 +265,7 @@ def _checkpointed(stage: nn.Module, x: Tensor) -> Tensor:
     return x
 
 
-def _as_classes(classes: Tensor | Sequence[int] | None, count: int) -> Tensor:
+def as_classes(classes: Tensor | Sequence[int] | None, count: int) -> Tensor:
     if classes is None:
         return torch.arange(count, device="cpu")
     rows = torch.as_tensor(classes, device="cpu")
@@ -275,7 +275,7 @@ def _as_classes(classes: Tensor | Sequence[int] | None, count: int) -> Tensor:
     return rows.long()
 
 
-def _as_eps(eps: object) -> float:
+def as_eps(eps: object) -> float:
     if isinstance(eps, Tensor) and eps.numel() == 1:
         eps = eps.item()
     if not isinstance(eps, Real) or not 0 <= float(eps) < math.inf:

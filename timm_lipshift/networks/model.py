@@ -16,7 +16,7 @@ from ..layers import LayerBound
 from ..layers.base import as_size
 from ..layers.cache import private_arithmetic
 from ..layers.limits import MOST_NUMBERS, require_affordable_size, require_within
-from ..models.base import DEFAULT_EPS, CertifiedModel, _as_classes, _as_eps
+from ..models.base import DEFAULT_EPS, CertifiedModel, as_classes, as_eps
 from ..models.inference import require_true_float32, strict_arithmetic
 from ..models.pixels import as_pixels
 from .graph import Graph, Node
@@ -103,7 +103,7 @@ class CertifiableNetwork(CertifiedModel):
 
     def certify(self, x: Tensor, eps: float = DEFAULT_EPS, exact: bool = False) -> Certificate:
         """As `CertifiedModel.certify`, for images of `input_size`, and the weights as they are now."""
-        radius_wanted = _as_eps(eps)
+        radius_wanted = as_eps(eps)
         like = torch.empty(0, dtype=torch.float64, device="cpu") if exact else self._like()
         pixels = as_pixels(x, self.in_chans, like)
         proof = self._proof(tuple(pixels.shape[1:]))
@@ -124,7 +124,7 @@ class CertifiableNetwork(CertifiedModel):
         self, input_size: int | Sequence[int] | None = None, classes: Tensor | Sequence[int] | None = None
     ) -> Tensor:
         proof = self._proof(input_size)
-        rows = _as_classes(classes, proof.classes)
+        rows = as_classes(classes, proof.classes)
         require_within(len(rows) * proof.classes, MOST_NUMBERS, "Ask for fewer `classes`. Too many bounds")
         with private_arithmetic():
             return proof.margins(rows).scatter(1, rows[:, None], 0.0)
@@ -265,6 +265,6 @@ def _explain_if_huge(bounds: list[LayerBound]) -> None:
             f"This network's proven Lipschitz bound is {total:.2g}, so its radii are true but too small to "
             f"certify anything. The bound is the product of its layers' gains (the largest: {named}), and "
             "ordinary training does not hold those down. Train it with a loss that counts the bound, "
-            "or distil it into a certified model with `lipshift train --teacher`",
+            "or train a model that is built for it, with `lipshift train`",
             stacklevel=3,
         )

@@ -66,6 +66,15 @@ def out_of_place(op: Any) -> Any:
     return None
 
 
+def changes_nothing(op: Any, args: dict[str, Any]) -> bool:
+    """Global pooling of a channels-last map ends by setting the strides of its sides, which have length 1."""
+    if op is not aten.as_strided_.default or args["storage_offset"] is not None:
+        return False
+    x = args["self"]
+    sides = zip(x.shape, x.stride(), args["stride"], strict=False)
+    return list(x.shape) == list(args["size"]) and all(side == 1 or old == new for side, old, new in sides)
+
+
 def plain_form(op: Any, args: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """Spell an operation in the one way that the proof knows. Only its first output is kept."""
 
@@ -95,6 +104,8 @@ def check_arguments(op: Any, args: dict[str, Any], varying: set[str]) -> None:
     """Refuse all but the known uses of an operation. `varying` names the arguments that follow the input."""
     main = next(name for name in ("mat1", "input", "tensors", "self") if name in args)
     if not varying <= ({"self", "other"} if op in _ARITHMETIC else {main}):
+        if len(varying) == 1:
+            raise CertificationError(f"it is not covered with an activation as its '{min(varying)}'")
         raise CertificationError("a product or quotient of two activations has no Lipschitz bound")
     if op is aten.native_batch_norm.default:
         if args["training"] or args["running_mean"] is None or args["running_var"] is None:

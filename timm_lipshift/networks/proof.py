@@ -8,9 +8,17 @@ import torch
 from torch import Tensor
 
 from ..bounds import certified_radius, round_up
-from ..bounds.arithmetic import gamma
+from ..bounds.arithmetic import gamma, rescaled
 from ..bounds.flow import bottlenecks, rounding_errors
-from ..bounds.joint import Ellipsoid, Link, ellipsoid_of, margins_after, margins_within
+from ..bounds.joint import (
+    Ellipsoid,
+    Link,
+    Slopes,
+    ellipsoid_after,
+    ellipsoid_of,
+    margins_after,
+    margins_within,
+)
 from ..bounds.matrix import RowDistances
 from ..layers import LayerBound
 from ..layers.container import require_finite
@@ -20,7 +28,7 @@ from .rules import Steps
 _NUMBERS_PER_CHUNK = 2**22
 # What the joint bound may cost. Past these it covers fewer layers, or is left out.
 _MOST_JOINT_ROWS, _MOST_JOINT_NUMBERS, _MOST_JOINT_FLOPS = 512, 2**24, 2e10
-_MOST_PAIRS, _MOST_PAIR_WORK = 1000, 7e9
+_MOST_JOINT_LAYERS, _MOST_PAIRS, _MOST_PAIR_WORK = 16, 1000, 7e9
 
 
 class GraphProof:
@@ -116,31 +124,37 @@ class GraphProof:
         linear = self._steps.linears.get(index)
         return linear is not None and not linear.axes and self.graph.nodes[index].shape[0] == 1
 
+    def _hidden_before(self, index: int) -> tuple[int, Slopes] | None:
+        """Give the narrow dense layer, and its activation, that a matrix is applied to."""
+        activation = self._before_reshapes(self._steps.linears[index].source)
+        if activation in self._steps.slopes:
+            hidden = self._before_reshapes(self.graph.nodes[activation].inputs[0])
+            if self._is_matrix(hidden) and self.graph.nodes[hidden].shape[1] <= _MOST_JOINT_ROWS:
+                return hidden, self._steps.slopes[activation]
+        return None
+
     def _joint_margins(self) -> Tensor | None:
-        steps = self._steps
+        """Start at the first of the dense layers that end the network, and bound each from the one before."""
         if self._head is None or self.classes > _MOST_JOINT_ROWS:
             return None
-        if not (ellipsoid := self._ellipsoid(self._head, torch.eye(self.classes, dtype=torch.float64))):
-            return None
-        head = steps.linears[self._head].kernel
-        table, activation = margins_within(ellipsoid), self._before_reshapes(self._features)
-        if activation in steps.slopes:
-            hidden = self._before_reshapes(self.graph.nodes[activation].inputs[0])
-            pairs, width = math.comb(self.classes, 2), math.prod(self.graph.nodes[hidden].shape)
-            affordable = pairs <= _MOST_PAIRS and pairs * width**3 <= _MOST_PAIR_WORK
-            if affordable and self._is_matrix(hidden) and (ellipsoid := self._ellipsoid(hidden, head.value)):
-                table = table.minimum(
-                    margins_after(ellipsoid, steps.slopes[activation], head, steps.reach(activation))
-                )
-        return table
+        index, typical, later = self._head, torch.eye(self.classes, dtype=torch.float64), []
+        while len(later) < _MOST_JOINT_LAYERS and (hidden := self._hidden_before(index)):
+            linear = self._steps.linears[index]
+            later.append((hidden[1], linear.kernel, self._steps.reach(linear.source), typical))
+            index, typical = hidden[0], rescaled(typical @ linear.kernel.value)[0]
+        ellipsoid, pairs = self._ellipsoid(index, typical), math.comb(self.classes, 2)
+        while ellipsoid and later:
+            slopes, matrix, reach, typical = later.pop()
+            if not later and pairs <= _MOST_PAIRS and pairs * len(ellipsoid.factor) ** 3 <= _MOST_PAIR_WORK:
+                return margins_after(ellipsoid, slopes, matrix, reach)
+            ellipsoid = ellipsoid_after(ellipsoid, slopes, matrix, reach, typical)
+        return margins_within(ellipsoid) if ellipsoid else None
 
     def _ellipsoid(self, index: int, typical: Tensor) -> Ellipsoid | None:
-        """Follow a matrix back through the activations and linear maps before it, as far as is affordable."""
+        """Follow a matrix back through the activations and linear maps before it, while that is affordable."""
         steps, last = self._steps, self._steps.linears[index]
         matrix = last.kernel
         rows, links, numbers, flops = len(matrix.value), list[Link](), 0, 0.0
-        if rows > _MOST_JOINT_ROWS:
-            return None
         index = self._before_reshapes(last.source)
         while True:
             node, link = self.graph.nodes[index], None

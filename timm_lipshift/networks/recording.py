@@ -88,6 +88,8 @@ class _Recorder:
     def record(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         try:
             named = named_arguments(op, args, kwargs)
+            if operations.changes_nothing(op, named):
+                return named["self"]
             if twin := operations.out_of_place(op):
                 return self._write(named["self"], self._record(twin, named))
             return self._record(op, named)
