@@ -155,7 +155,9 @@ class _Formula(nn.Module):
 _ADDERS: dict[type, Callable[..., None]] = {
     BatchCenter: _Chain._add_constant,
     Block: _Chain._add_block,
-    **dict.fromkeys((PatchConv, PatchEmbed, PatchMerge), _Chain._add_patches),
+    PatchConv: _Chain._add_patches,
+    PatchEmbed: _Chain._add_patches,
+    PatchMerge: _Chain._add_patches,
 }
 
 
