@@ -40,7 +40,7 @@ def curve_roundings(entries: int, gain: float, height: float = 1.0) -> Roundings
 
 
 def root_roundings(entries: int, count: int, gain: float, swell: float) -> Roundings:
-    """Model the root of a weighted sum of squares, in which no value exceeds `swell` times the largest square.
+    """Model the root of a weighted sum of squares, where no value exceeds `swell` times the largest square.
 
     Nothing cancels, so the error is relative, but for the root of what underflow takes from the sum.
     """
@@ -71,7 +71,7 @@ def most_adaptive_windows(pixels: int, outputs: int) -> int:
 
 
 def copying_gain(origins: Tensor) -> float:
-    """Bound a map that only copies entries: `origins` numbers the source of each from 1, or has 0 for none."""
+    """Bound a map that only copies entries: `origins` numbers the source of each from 1; 0 is none."""
     copies = torch.bincount(origins.flatten().long(), minlength=2)[1:].max()
     return root_up(int(copies))
 

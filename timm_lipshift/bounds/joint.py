@@ -97,7 +97,7 @@ def ellipsoid_after(
 ) -> Ellipsoid | None:
     """Bound `W activation(z)` as ECLipsE does (Xu and Sivaranjani), where the activation has this `reach`.
 
-    But for the slack, z changes by `R u` with |u| <= 1, and the activation by `m R u + r` with |r| <= w |R u|.
+    But for the slack, z changes by `R u` with |u| <= 1, and the activation by `m R u + r`, |r| <= w |R u|.
     For any D, G and t > 0, that is `[G, I / t] [D u; t r] + (m R - G D) u`, and the stacked vector is at most
     as long as the norm of `[D; t w R]`. So D, G and t need no proof.
     """
@@ -149,7 +149,7 @@ def margins_after(ellipsoid: Ellipsoid, slopes: Slopes, head: Enclosure, reach: 
     """Bound each margin of `head @ activation(z)`, [K, K], where the activation's output has this `reach`.
 
     A margin with row d changes as `(d * s) . z` does, for slopes `s = m + w u` with each |u| <= 1. And
-    `(d * s) R = [1, u] M`, where M has the row `m d R` above the rows `w d_i R_i`. For any positive y, that is
+    `(d * s) R = [1, u] M`, where M has the row `m d R` above the rows `w d_i R_i`. For any y > 0, that is
     at most `|y| * |M / y|` long. So y needs no proof, and the best one solves LipSDP for this layer.
     """
     factor, factor_scale = rescaled(ellipsoid.factor)

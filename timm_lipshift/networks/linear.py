@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.grad import conv2d_input
 
 from ..bounds import Enclosure, Rounding, WorstCase, matrix_norm, round_up
 from ..bounds.arithmetic import frobenius_up, gamma
@@ -139,7 +140,7 @@ class Linear:
             size = (len(maps), kernel.shape[1] * self.groups, *(axis.pixels for axis in axes))
             geometry = zip(*((axis.stride, axis.before, axis.dilation) for axis in axes), strict=True)
             stride, padding, dilation = geometry
-            pulled = torch.nn.grad.conv2d_input(size, kernel, maps, stride, padding, dilation, self.groups)
+            pulled = conv2d_input(size, kernel, maps, stride, padding, dilation, self.groups)
             return pulled.reshape(len(rows), -1)
 
         roundings = kernel[:, 0].numel() + self.kernel.roundings + 1

@@ -50,7 +50,7 @@ class _Traced(Tensor):
         self.memory, self.writes_seen = memory, memory.writes
         return self
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"<recorded tensor of shape {tuple(self.shape)}>"
 
     @classmethod
@@ -237,8 +237,8 @@ def record(net: nn.Module, x: Tensor) -> Graph:
     if not isinstance(logits, _Traced) or logits.ndim != 2 or len(logits) != len(x) or logits.shape[1] < 2:
         found = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
         raise CertificationError(
-            "Cannot certify: the network must give one tensor of logits, [images, classes], that follows from "
-            f"its input and has at least two classes. For {len(x)} images it gives {found}"
+            "Cannot certify: the network must give one tensor of logits, [images, classes], that follows "
+            f"from its input and has two classes or more. For {len(x)} images it gives {found}"
         )
     try:
         return Graph(recorder.nodes, recorder.constants, recorder.node_of(logits))
