@@ -23,8 +23,8 @@ class Step:
     """A tensor that changes by at most the sum, over its `sources`, of gain times that source's change.
 
     The first step is the input. Computed from its sources as they were computed, a step errs by at most its
-    *own error*, `slope * s + floor`, plus gain times the own error of each step in `carried`. Here s is the sum
-    of the norms of the steps in `reads`.
+    *own error*, `slope * s + floor`, plus gain times the own error of each step in `carried`. Here s is
+    the sum of the norms of the steps in `reads`.
     """
 
     name: str
@@ -88,8 +88,8 @@ def rounding_errors(
     """Bound the errors of a pass, from the computed `norms` of each image's steps and the input's own error.
 
     If a tensor has norm s and error e on the image, then at distance r its computed norm is at most
-    `s + 2 * e + (reach + growth) * r`. Sources' errors pass through the gains as any change does; side by side,
-    Minkowski's inequality parts base from growth. The factor of two in `gamma` covers this function's rounding.
+    `s + 2 * e + (reach + growth) * r`. Sources' errors pass through the gains as any change does; side by
+    side, Minkowski's inequality parts base from growth. The spare half of `gamma` covers the rounding here.
     """
     zero = torch.zeros_like(start)
     bases, growths, room = [start], [0.0], zero + math.inf

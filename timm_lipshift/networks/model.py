@@ -130,7 +130,7 @@ class CertifiableNetwork(CertifiedModel):
             return proof.margins(rows).scatter(1, rows[:, None], 0.0)
 
     def frozen(self) -> "CertifiableNetwork":
-        """Give a model of just the proven operations, with every weight worked out and fixed, in eval mode."""
+        """Give a model of just the proven operations, with all weights worked out and fixed, in eval mode."""
         proof, names = self._proof(), getattr(self, "pretrained_cfg", {}).get("label_names")
         with torch.inference_mode(False):
             model = CertifiableNetwork(_Replay(proof.graph), self._size(None), classes=names).eval()
@@ -203,7 +203,9 @@ class _Replay(nn.Module):
         self.constants = nn.ParameterList(nn.Parameter(tensor.clone(), False) for tensor in graph.constants)
 
     def forward(self, x: Tensor) -> Tensor:
-        nodes = [Node(name and operation(name), *rest) for name, *rest in self.steps]
+        nodes = [
+            Node(name and operation(name), args, shape, place) for name, args, shape, place in self.steps
+        ]
         places = [*(node.place for node in nodes[1:]), ""]
         graph = Graph(nodes, list(self.constants), self.output)
         return graph.run(x, visit=lambda index, _: name_place(x, places[index]))

@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from ..bounds import certified_radius, round_up
+from ..bounds import Enclosure, certified_radius, round_up
 from ..bounds.arithmetic import gamma, rescaled
 from ..bounds.flow import bottlenecks, rounding_errors
 from ..bounds.joint import (
@@ -137,7 +137,8 @@ class GraphProof:
         """Start at the first of the dense layers that end the network, and bound each from the one before."""
         if self._head is None or self.classes > _MOST_JOINT_ROWS:
             return None
-        index, typical, later = self._head, torch.eye(self.classes, dtype=torch.float64), []
+        index, typical = self._head, torch.eye(self.classes, dtype=torch.float64)
+        later: list[tuple[Slopes, Enclosure, float, Tensor]] = []
         while len(later) < _MOST_JOINT_LAYERS and (hidden := self._hidden_before(index)):
             linear = self._steps.linears[index]
             later.append((hidden[1], linear.kernel, self._steps.reach(linear.source), typical))
@@ -151,7 +152,7 @@ class GraphProof:
         return margins_within(ellipsoid) if ellipsoid else None
 
     def _ellipsoid(self, index: int, typical: Tensor) -> Ellipsoid | None:
-        """Follow a matrix back through the activations and linear maps before it, while that is affordable."""
+        """Follow a matrix back through the activations and linear maps before it, as far as is affordable."""
         steps, last = self._steps, self._steps.linears[index]
         matrix = last.kernel
         rows, links, numbers, flops = len(matrix.value), list[Link](), 0, 0.0

@@ -44,7 +44,7 @@ _PRODUCT = "a product of two activations has no Lipschitz bound, unless it is th
 
 @dataclass(frozen=True)
 class _Squares:
-    """Sums of the squares of node `source`, with weights that are not negative. Only their root has a bound."""
+    """Sums of the squares of node `source`, with no negative weight. Only their root has a bound."""
 
     source: int
     column_sum: float = 1.0
@@ -190,7 +190,7 @@ class Steps:
             and linear.source not in self.linears
             and self._size(linear.source) == self._size(first.source)
         ):
-            # One number for all channels gains nothing by it. Nor must its rounding be blown up on the way back.
+            # An even scale gains nothing by it, and a very uneven one would swell its own rounding.
             uneven = first.gain / 1024 < first.least_gain < first.gain * (1 - 1e-9)
             if first.is_by_channel and uneven:
                 linear = linear.after(first, self.step_of[linear.source])
@@ -260,7 +260,7 @@ class Steps:
         return self._origins.get(index, (self.step_of[index], own))
 
     def _joined(self, node: Node) -> Step:
-        """Bound all of a node's inputs side by side. Parts of one tensor count only as often as they repeat."""
+        """Bound all of a node's inputs side by side. Parts of one tensor count as often as they repeat."""
         parts: dict[int, list[Tensor]] = {}
         for root, origins in map(self._origin, node.inputs):
             parts.setdefault(root, []).append(origins.flatten())
@@ -350,7 +350,7 @@ class Steps:
         return bool(scaling.scale.value.min() > 0) and self._size(index) == self._size(scaling.source)
 
     def _root(self, index: int, node: Node, sums: _Squares) -> Step:
-        """Each output is a weighted norm, so its change squared is at most the same sum of squared changes."""
+        """Each output is a weighted norm, so it changes by at most that norm of the change."""
         if sums.is_sign:
             raise CertificationError(_PRODUCT)
         gain = root_up(sums.column_sum)

@@ -33,7 +33,7 @@ def open_stored(source: str | Path) -> tuple[CertifiedModel, str]:
 
 
 def named_by_user(name: str) -> str | CertifiedModel:
-    """Call `module:function` and give its model. Any other name is given back. Never pass it a file's words."""
+    """Give the model that `module:function` makes, and any other name back. Never pass it a file's words."""
     if not (match := _FUNCTION.fullmatch(name)) or Path(name).exists():
         return name
     here = str(Path.cwd())
@@ -45,9 +45,7 @@ def named_by_user(name: str) -> str | CertifiedModel:
     finally:
         sys.path.remove(here)
     if not isinstance(model, CertifiedModel):
-        raise InputError(
-            f"{name} gives a {type(model).__name__}. Return timm_lipshift.certifiable(net, input_size, mean, std)"
-        )
+        raise InputError(f"{name} gives a {type(model).__name__}. Return timm_lipshift.certifiable(net, ...)")
     if isinstance(model, CertifiableNetwork):
         model.source = FROM_CODE + name
     return model
