@@ -8,6 +8,7 @@ import timm_lipshift
 
 PACKAGE = Path(timm_lipshift.__file__).parent
 ORDER = [
+    "moved",
     "terminal",
     "errors",
     "drafts",
@@ -25,7 +26,7 @@ ORDER = [
 ]
 
 
-@pytest.mark.parametrize("part", ORDER[4:])
+@pytest.mark.parametrize("part", ORDER[5:])
 def test_imports_point_one_way_so_no_certificate_can_reach_an_estimate(part):
     imported = set()
     for path in (PACKAGE / part).rglob("*.py"):

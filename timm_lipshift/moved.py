@@ -1,0 +1,39 @@
+"""Keep every released module importable under its old path. Nothing in this package uses one."""
+
+import sys
+from importlib import import_module
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+MOVED: dict[str, str] = {
+    # Data.
+    # Training.
+    # All else.
+}
+"""Each old module, and the modules that now hold its names, with spaces between."""
+
+RENAMED: dict[str, str] = {
+    # Data.
+    # Training.
+    # All else.
+}
+
+
+class _OldPaths(MetaPathFinder, Loader):
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        package, _, old = name.partition(".")
+        if package != __package__ or old not in MOVED:
+            return None
+        return ModuleSpec(name, self, is_package=any(key.startswith(f"{old}.") for key in MOVED))
+
+    def exec_module(self, module: ModuleType) -> None:
+        homes = MOVED[module.__name__.partition(".")[2]].split()
+        for home in reversed(homes):
+            names = vars(import_module(f"{__package__}.{home}"))
+            vars(module).update({key: value for key, value in names.items() if not key.startswith("__")})
+        vars(module).update({old: vars(module)[new] for old, new in RENAMED.items() if new in vars(module)})
+
+
+sys.meta_path.append(_OldPaths())
