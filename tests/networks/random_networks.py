@@ -18,7 +18,7 @@ class Call(nn.Module):
 
 
 def max_min(x):
-    first, second = x.chunk(2, 1)
+    first, second = x.split(x.shape[1] // 2, 1)
     return torch.cat([torch.max(first, second), torch.min(first, second)], 1)
 
 
