@@ -200,7 +200,9 @@ class _Replay(nn.Module):
         # Operations cannot be copied or pickled, and their names can.
         self.steps = [(node.op and str(node.op), node.args, node.shape, node.place) for node in graph.nodes]
         self.output = graph.output
-        self.constants = nn.ParameterList(nn.Parameter(tensor.clone(), False) for tensor in graph.constants)
+        # `torch.export.save` warns of a transposed weight.
+        plain = (tensor.clone(memory_format=torch.contiguous_format) for tensor in graph.constants)
+        self.constants = nn.ParameterList(nn.Parameter(tensor, False) for tensor in plain)
 
     def forward(self, x: Tensor) -> Tensor:
         nodes = [
