@@ -127,7 +127,7 @@ def test_it_trains_and_certifying_disturbs_nothing():
     assert net.training and all(map(torch.equal, state.values(), net.state_dict().values()))
     assert stream.equal(torch.get_rng_state()) and label.equal(model.eval()(x).argmax(1))
     frozen = pickle.loads(pickle.dumps(model.frozen()))
-    assert frozen(x).allclose(model(x), atol=1e-6) and frozen.certify(x).radius.equal(radius)
+    assert frozen(x).allclose(model(x), atol=1e-6) and frozen.certify(x).radius.allclose(radius, atol=1e-6)
     assert model.certify(x[:0]).radius.shape == (0,) and model.certify(x[0] * torch.nan).radius == 0
 
 

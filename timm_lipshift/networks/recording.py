@@ -50,7 +50,7 @@ class _Traced(Tensor):
         self.memory, self.writes_seen = memory, memory.writes
         return self
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"<recorded tensor of shape {tuple(self.shape)}>"
 
     @classmethod
