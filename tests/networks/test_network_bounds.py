@@ -116,7 +116,7 @@ def test_bounds_are_tight_where_they_can_be(make):
     assert true <= proven * (1 + 1e-15) and proven <= 1.001 * true
 
 
-@pytest.mark.parametrize(("kernel", "stride", "dilation"), itertools.product((2, 3), (1, 2, 3), (1, 2)))
+@pytest.mark.parametrize(("kernel", "stride", "dilation"), [*itertools.product((2, 3), (1, 2, 3), (1, 2))])
 def test_max_pooling_counts_the_windows_that_share_a_peak(kernel, stride, dilation):
     net = nn.Sequential(nn.MaxPool2d(kernel, stride, dilation=dilation), nn.Flatten())
     worst = net(torch.eye(144).view(144, 1, 12, 12)).norm(dim=1).max()
