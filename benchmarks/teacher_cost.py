@@ -15,10 +15,10 @@ from timm_lipshift.audit import evaluate, pgd_l2
 from timm_lipshift.audit.figures import share_text
 from timm_lipshift.audit.runs import Run
 from timm_lipshift.data import ImageSet
-from timm_lipshift.data.teaching import Teacher, default_teacher
-from timm_lipshift.data.teaching.teacher import first_of_each_class
 from timm_lipshift.hub import load_model
 from timm_lipshift.hub.markdown import table
+from timm_lipshift.teaching import Teacher, default_teacher
+from timm_lipshift.teaching.teacher import first_of_each_class
 from timm_lipshift.training import load_config
 from timm_lipshift.training.config import parse_number
 from timm_lipshift.training.images import read_splits

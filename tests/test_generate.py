@@ -19,9 +19,7 @@ from timm.models._hub import save_for_hf
 
 from timm_lipshift.cli import main
 from timm_lipshift.data import GeneratedSet, ImageSet, load_splits
-from timm_lipshift.data.generation.labeller import Labeller
-from timm_lipshift.data.generation.run import most_confident
-from timm_lipshift.data.generation.sampler import Sampler
+from timm_lipshift.generate import Labeller, Sampler, most_confident
 from timm_lipshift.hub import export_model
 
 COMMAND = "generate --diffusion ddpm --labeller model --count 15 --batch-size 8 --steps 2 --output".split()  # noqa: SIM905
@@ -166,7 +164,7 @@ def test_a_slightly_wrong_model_samples_its_distribution(schedule):
 
 
 def test_the_main_process_waits_for_the_others_files_and_in_no_barrier(monkeypatch):
-    from timm_lipshift.data.generation import run
+    from timm_lipshift import generate
 
     def play(rank):
         state = SimpleNamespace(
@@ -181,6 +179,6 @@ def test_the_main_process_waits_for_the_others_files_and_in_no_barrier(monkeypat
 
     assert main([*COMMAND, "alone.npz"]) == 0
     waits = []
-    monkeypatch.setattr(run, "time", SimpleNamespace(sleep=lambda _: waits.append(play(1))))
+    monkeypatch.setattr(generate, "time", SimpleNamespace(sleep=lambda _: waits.append(play(1))))
     assert play(0) == 0 and waits == [0]
     assert np.array_equal(np.load("shared.npz")["image"], np.load("alone.npz")["image"])

@@ -13,7 +13,7 @@ import timm_lipshift
 from lipshift_cli.commands import COMMANDS
 from lipshift_cli.package import shipped_names
 from timm_lipshift.cli.main import _COMMANDS, parse
-from timm_lipshift.data.generation import Generation
+from timm_lipshift.generate import Generation
 from timm_lipshift.training import shipped_configs
 from timm_lipshift.training.sweep import shipped_sweeps
 

@@ -11,8 +11,8 @@ from teachers import COLOURS, pictures, save_pictures, save_timm
 from tiny_runs import FAMILIES, assert_same_bits, before_step, in_processes, results
 
 from timm_lipshift.cli import main
-from timm_lipshift.data.teaching import Teacher
 from timm_lipshift.hub.runs import with_run
+from timm_lipshift.teaching import Teacher
 from timm_lipshift.training import lesson_recipe, load_config, teaching
 from timm_lipshift.training.loop import Trainer
 from timm_lipshift.training.run import prepare

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from timm_lipshift.audit import evaluate
 from timm_lipshift.cli import main
 from timm_lipshift.data import load_splits
-from timm_lipshift.data.augmentation import augmented
+from timm_lipshift.data.batches import augmented
 from timm_lipshift.training import checkpoint, load_config, runtime, shipped_configs
 from timm_lipshift.training.loop import Trainer
 from timm_lipshift.training.run import prepare

@@ -9,6 +9,37 @@ from typing import Any
 
 MOVED: dict[str, str] = {
     # Data.
+    "data.augmentation": "data.batches",
+    "data.disk_cache": "data.loading",
+    "data.download": "data.readers.download",
+    "data.files": "data.readers.files",
+    "data.generation": "generate",
+    "data.generation.labeller": "generate",
+    "data.generation.run": "generate",
+    "data.generation.sampler": "generate",
+    "data.label_choice": "data.readers.listing",
+    "data.labels": "data.readers.listing",
+    "data.listing": "data.readers.listing",
+    "data.mapped_npz": "data.readers.npz",
+    "data.matching": "data.readers.listing",
+    "data.orientation": "data.decoding",
+    "data.originals": "data.decoding",
+    "data.pictures": "data.decoding",
+    "data.readers.class_folders": "data.readers.image_tree",
+    "data.readers.digits": "data.readers",
+    "data.readers.file_finder": "data.readers.table",
+    "data.readers.safe_pickle": "data.readers.cifar",
+    "data.readers.table_columns": "data.readers.table_layout",
+    "data.readers.table_merge": "data.readers.table_search",
+    "data.readers.table_records": "data.readers.table_layout",
+    "data.readers.table_text": "data.readers.table_layout",
+    "data.scaling": "data.pixels",
+    "data.sizing": "data.loading",
+    "data.sources": "data.readers",
+    "data.stacking": "data.loading",
+    "data.stored_images": "data.readers.files",
+    "data.survey": "data.loading data.readers.listing",
+    "data.tiff": "data.decoding",
     # Training.
     # All else.
 }
@@ -16,6 +47,9 @@ MOVED: dict[str, str] = {
 
 RENAMED: dict[str, str] = {
     # Data.
+    "SUFFIXES": "JSON_SUFFIXES",
+    "choose": "choose_columns",
+    "read": "read_digits",
     # Training.
     # All else.
 }

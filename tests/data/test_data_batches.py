@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from timm_lipshift.data import Batches, GeneratedSet, ImageSet
-from timm_lipshift.data.augmentation import jitter_colours
+from timm_lipshift.data.batches import jitter_colours
 from timm_lipshift.errors import InputError
 
 # Every image is its own class: 0..9 are real and 10..49 generated.

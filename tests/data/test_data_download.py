@@ -6,7 +6,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from timm_lipshift.data import download, load_splits
+from timm_lipshift.data import load_splits
+from timm_lipshift.data.readers import download
 from timm_lipshift.errors import InputError
 
 

@@ -14,13 +14,11 @@ from PIL import Image
 from teachers import COLOURS, pictures, save_pictures, save_timm, save_transformers
 
 from timm_lipshift.data import ImageSet, load_splits
-from timm_lipshift.data.teaching import Teacher, find_copies
-from timm_lipshift.data.teaching.backbones import of_timm_model
-from timm_lipshift.data.teaching.balance import evened, surplus
-from timm_lipshift.data.teaching.cache import cached_features
-from timm_lipshift.data.teaching.pool import list_pool
-from timm_lipshift.data.teaching.probe import fit_probe, held_out_logits
 from timm_lipshift.errors import InputError
+from timm_lipshift.teaching import Teacher, find_copies
+from timm_lipshift.teaching.pool import list_pool
+from timm_lipshift.teaching.selection import evened, surplus
+from timm_lipshift.teaching.teacher import cached_features, fit_probe, held_out_logits, of_timm_model
 
 
 @pytest.fixture(autouse=True)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..data.listing import UNSPLIT
+from ..data.readers.listing import UNSPLIT
 from ..data.splits import HELD_OUT
 from ..errors import InputError
 from ..models import CertifiedModel

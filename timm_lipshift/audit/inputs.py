@@ -13,9 +13,8 @@ import torch
 from torch import Tensor
 
 from ..data import Sample, open_samples
-from ..data.label_choice import anchored
-from ..data.listing import UNSPLIT
-from ..data.sources import NAMES
+from ..data.readers import NAMES
+from ..data.readers.listing import UNSPLIT, anchored
 from ..data.splits import HELD_OUT
 from ..errors import InputError
 from ..models import CertifiedModel, class_names

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, overload
 import torch
 from torch import Tensor
 
-from ..data.originals import Original, is_one_image, read_original
-from ..data.scaling import Scale
+from ..data.decoding import Original, is_one_image, read_original
+from ..data.pixels import Scale
 from ..errors import InputError
 from ..models import CertifiedModel, class_names, weights_digest
 from ..models.value_range import ValueRange

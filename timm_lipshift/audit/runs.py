@@ -6,8 +6,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from ..data.listing import UNSPLIT
-from ..data.sources import NAMES
+from ..data.readers import NAMES
+from ..data.readers.listing import UNSPLIT
 from ..data.splits import HELD_OUT
 from ..models.base import DEFAULT_EPS
 

@@ -3,7 +3,7 @@
 from argparse import Namespace
 from dataclasses import fields
 
-from ..data.generation import Generation, generate
+from ..generate import Generation, generate
 from ..terminal import command_line
 
 

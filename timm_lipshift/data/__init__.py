@@ -1,4 +1,10 @@
-"""Data sets, their splits, generated images and training batches."""
+"""From a data set's name or path to images, in three steps.
+
+1. Find samples: `readers` lists the images and labels of a source, and `splits` divides them.
+2. Decode pixels: `decoding` reads a file's numbers, and `pixels` scales them.
+3. Serve them: `samples` streams the originals for certification. For training, `loading` stacks them at one
+   size, and `batches` draws from that stack and from a `generated` set.
+"""
 
 from .batches import Batches
 from .generated import GeneratedSet

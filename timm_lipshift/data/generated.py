@@ -10,11 +10,9 @@ import torch
 
 from ..errors import InputError
 from .image_set import ImageSet, Indices
-from .labels import as_vector
-from .mapped_npz import map_array
-from .matching import may_number
 from .randomness import Purpose, check_seed, generator
-from .readers.npz import as_nchw, read_classes
+from .readers.listing import as_vector, may_number
+from .readers.npz import as_nchw, map_array, read_classes
 
 # Labels are scanned this many at a time, so that memory follows the images kept and not those stored.
 _CHUNK = 1 << 20

@@ -12,7 +12,10 @@ import torch
 
 from ..errors import InputError
 from ..models.value_range import ValueRange, as_value_range
-from .listing import (
+from .pixels import Scale
+from .readers import list_source
+from .readers.files import StoredImages
+from .readers.listing import (
     SPLIT_NAMES,
     UNSPLIT,
     VALIDATION_NAMES,
@@ -20,12 +23,12 @@ from .listing import (
     Listings,
     describe_labels,
     describe_other_readings,
+    positions_by_name,
+    positions_in_model,
+    relabel,
+    unknown_class,
 )
-from .matching import positions_by_name, positions_in_model, relabel, unknown_class
-from .scaling import Scale
-from .sources import list_source
 from .splits import DEFAULT_SEED, HELD_OUT, find_test, find_validation, hold_out
-from .stored_images import StoredImages
 
 _CHOICES = (*SPLIT_NAMES, UNSPLIT, HELD_OUT)
 

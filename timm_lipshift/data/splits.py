@@ -6,11 +6,19 @@ import numpy as np
 
 from ..errors import InputError
 from .image_set import ImageSet
-from .labels import look_like_identifiers
-from .listing import UNSPLIT, VALIDATION_NAMES, Listing, Listings, describe_other_readings
-from .matching import positions_by_name, relabel, unknown_class
 from .randomness import Purpose, generator
-from .stored_images import StoredImages
+from .readers.files import StoredImages
+from .readers.listing import (
+    UNSPLIT,
+    VALIDATION_NAMES,
+    Listing,
+    Listings,
+    describe_other_readings,
+    look_like_identifiers,
+    positions_by_name,
+    relabel,
+    unknown_class,
+)
 
 HELD_OUT = "held-out"
 HELD_OUT_FRACTION = 0.2

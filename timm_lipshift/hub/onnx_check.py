@@ -11,8 +11,8 @@ from torch import Tensor
 from ..audit import ImageMap, Predictor
 from ..audit.image_map import float32_allowance
 from ..bounds import certified_radius
-from ..data.originals import read_original
-from ..data.scaling import Scale
+from ..data.decoding import read_original
+from ..data.pixels import Scale
 from ..errors import CheckFailedError
 from ..models import CertifiedModel
 from ..models.inference import strict_inference

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..data import GeneratedSet, ImageSet, Splits, load_splits
-from ..data.sources import list_source
+from ..data.readers import list_source
 from ..data.splits import DEFAULT_SEED, plan_splits
 from .config import DataConfig, TrainConfig
 from .config_files import with_values

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 
 from ..data import GeneratedSet, ImageSet
-from ..data.mapped_npz import map_array
-from ..data.survey import examples
-from ..data.teaching.balance import JoinedSet, evened
+from ..data.readers.listing import examples
+from ..data.readers.npz import map_array
 from ..errors import InputError
+from ..teaching.selection import JoinedSet, evened
 from . import folder
 from .config import DataConfig
 

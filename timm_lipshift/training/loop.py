@@ -14,7 +14,7 @@ from torch.optim.swa_utils import AveragedModel
 from tqdm.auto import tqdm
 
 from ..data import Batches, GeneratedSet, Splits
-from ..data.augmentation import Draw, augmented
+from ..data.batches import Draw, augmented
 from ..data.memory import sent_to
 from ..errors import DivergenceError
 from ..models import CertifiedModel

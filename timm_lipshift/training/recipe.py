@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from ..data import ImageSet, Splits
-from ..data.sources import NAMES
+from ..data.readers import NAMES
 from ..models import LipShiFT, LipShiFTv2
 from ..models.shipped import BACKBONE
 from . import runtime, start

@@ -11,7 +11,7 @@ from .. import __version__
 from ..audit import evaluate
 from ..audit.abstention import stored_abstention
 from ..audit.runs import place_of
-from ..data.label_choice import anchored
+from ..data.readers.listing import anchored
 from ..hub import export_model, load_model, store_abstention
 from ..models import weights_digest
 from . import folder, start

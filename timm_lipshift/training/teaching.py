@@ -12,19 +12,16 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from ..data import GeneratedSet, ImageSet, Splits
-from ..data.pixels import Size
-from ..data.scaling import Scale
-from ..data.sources import list_source
+from ..data.pixels import Scale, Size
+from ..data.readers import list_source
+from ..data.readers.files import StoredImages
 from ..data.splits import DEFAULT_SEED, Selection, plan_splits
-from ..data.stored_images import StoredImages
-from ..data.teaching import CopyFinder, Teacher, default_teacher
-from ..data.teaching.balance import surplus
-from ..data.teaching.cache import cached_features, features_folder
-from ..data.teaching.judge import Judge
-from ..data.teaching.pool import allocate, list_pool, pool_of, read_chunks, shared_size
-from ..data.teaching.teacher import first_of_each_class
 from ..errors import InputError
 from ..models.value_range import as_value_range
+from ..teaching import CopyFinder, Teacher, default_teacher
+from ..teaching.pool import allocate, list_pool, pool_of, read_chunks, shared_size
+from ..teaching.selection import Judge, surplus
+from ..teaching.teacher import cached_features, features_folder, first_of_each_class
 from ..terminal import printable_lines
 from .config import DataConfig
 from .lesson import REASONS, Lesson, describe, describe_dropped, relabels

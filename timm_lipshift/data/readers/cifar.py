@@ -1,19 +1,21 @@
 """The official CIFAR-10 and CIFAR-100 files, in their Python and binary versions."""
 
+import io
+import pickle
 import tarfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 import numpy as np
 import torch
 
 from ...errors import InputError
-from ..files import FileTree
 from ..image_set import ImageSet
-from ..labels import as_vector, read_labels
-from .safe_pickle import load_dict
+from .files import FileTree
+from .listing import as_vector, read_labels
 
 _IMAGE_BYTES = 3 * 32 * 32
 
@@ -103,3 +105,60 @@ def _parsing(path: Path) -> Iterator[None]:
         yield
     except Exception as error:  # A damaged pickle can raise any type.
         raise InputError(f"{path} is not a valid CIFAR file ({error}). Get a fresh copy.") from error
+
+
+# An unpickler for plain containers and uint8 arrays, which can run no code. Arrays are rebuilt from their
+# bytes by stand-ins, so a file cannot reach NumPy's constructors either.
+
+
+class _ByteType:
+    def __init__(self, code: str, *_: object) -> None:
+        if code != "u1":
+            raise pickle.UnpicklingError(f"it holds an array of type {code!r}, not uint8")
+
+    def __setstate__(self, _: object) -> None:
+        """Single bytes have no byte order to restore."""
+
+
+class _Array:
+    values: np.ndarray
+
+    def __init__(self, *_: object) -> None:
+        """The content arrives in `__setstate__`."""
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        _, shape, _, is_fortran, content = state
+        self.values = _from_buffer(_as_bytes(content), None, shape, "F" if is_fortran else "C")
+
+
+def _as_bytes(content: str | bytes, _encoding: str = "latin1") -> bytes:
+    return content.encode("latin1") if isinstance(content, str) else content
+
+
+def _from_buffer(content: bytes, _dtype: object, shape: tuple[int, ...], order: Any) -> np.ndarray:
+    return np.frombuffer(content, np.uint8).reshape(shape, order=order)
+
+
+_STAND_INS = {
+    "_codecs.encode": _as_bytes,
+    "numpy.dtype": _ByteType,
+    "numpy.ndarray": _Array,
+    "numpy.core.multiarray._reconstruct": _Array,
+    "numpy.core.numeric._frombuffer": _from_buffer,
+}
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        key = f"{module}.{name}".replace("numpy._core.", "numpy.core.")
+        if key not in _STAND_INS:
+            raise pickle.UnpicklingError(f"it asks for {module}.{name}, which is not allowed")
+        return _STAND_INS[key]
+
+
+def load_dict(content: bytes) -> dict[str, Any]:
+    loaded = _Unpickler(io.BytesIO(content), encoding="latin1").load()
+    return {
+        _as_bytes(key).decode("latin1"): value.values if isinstance(value, _Array) else value
+        for key, value in loaded.items()
+    }

@@ -14,9 +14,8 @@ from typing import IO
 import numpy as np
 
 from ...errors import InputError
-from ..files import FileTree, RelativePath, is_image
-from ..listing import UNSPLIT, Listing, Listings, split_in_name
-from ..stored_images import ArrayImages
+from .files import ArrayImages, FileTree, RelativePath, is_image
+from .listing import UNSPLIT, Listing, Listings, split_in_name
 
 _NAME = re.compile(r"(.*)(images[-._]idx3|labels[-._]idx1)[-._]ubyte(\.gz)?", re.IGNORECASE)
 _UNSIGNED_BYTES = b"\0\0\x08"

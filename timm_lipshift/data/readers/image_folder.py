@@ -4,9 +4,8 @@ from collections import defaultdict
 from dataclasses import replace
 
 from ...errors import InputError
-from ..files import FileTree, RelativePath
-from ..listing import SPLIT_NAMES, UNSPLIT, Listing, Listings
-from ..stored_images import ImageFiles
+from .files import FileTree, ImageFiles, RelativePath
+from .listing import SPLIT_NAMES, UNSPLIT, Listing, Listings
 
 LAYOUT = (
     "Use <class>/<image> or train|val|test/<class>/<image>, with at least 2 classes, or a CSV of file "

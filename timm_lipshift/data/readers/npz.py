@@ -1,5 +1,8 @@
 """NumPy archives with `image`, and optionally `label` and `classes`, or with such a pair for each split."""
 
+import math
+import mmap
+import struct
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
@@ -13,15 +16,17 @@ import torch
 
 from ...errors import InputError
 from ..image_set import ImageSet
-from ..labels import as_vector
-from ..listing import SPLIT_NAMES, UNSPLIT, Listing, Listings
 from ..pixels import to_uint8
-from ..stored_images import ArrayImages, StoredImages
+from .files import ArrayImages, StoredImages
+from .listing import SPLIT_NAMES, UNSPLIT, Listing, Listings, as_vector
 
 # An archive with one of these was meant to have labels.
 _MISNAMED_LABELS = {"label", "labels", "target", "targets", "y"}
 # The arrays of a split, as MedMNIST, Keras and others name them.
 _SPLIT_ARRAYS = (("{}_images", "{}_labels"), ("x_{}", "y_{}"), ("{}_x", "{}_y"))
+
+# A zip member's local header ends with the lengths of the two fields between it and the content.
+_LOCAL_HEADER = struct.Struct("<26xHH")
 
 
 def read_folder(folder: Path) -> Listings:
@@ -95,6 +100,32 @@ def read_classes(path: Path) -> tuple[str, ...] | None:
         if names.ndim != 1:
             raise InputError(f"'classes' in {path} has shape {names.shape}. Save one name per class.")
         return tuple(name.decode() if isinstance(name, bytes) else str(name) for name in names.tolist())
+
+
+def map_array(path: Path, name: str, *, random_access: bool = False) -> np.ndarray:
+    """A read-only array whose pages the system loads on demand and can drop again.
+
+    `numpy.load` ignores `mmap_mode` for an .npz.
+    """
+    with open_npz(path) as archive, path.open("rb") as file:
+        assert archive.zip is not None
+        member = archive.zip.getinfo(f"{name}.npy")
+        if member.compress_type != zipfile.ZIP_STORED:
+            raise InputError(
+                f"{path} is compressed, so it cannot be memory-mapped. Save it uncompressed: "
+                "numpy.savez(new_path, **numpy.load(path))."
+            )
+        file.seek(member.header_offset)
+        start = file.seek(sum(_LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))), 1)
+        shape, is_fortran, dtype = read_header(file, name)
+        offset = file.tell()
+        if offset + math.prod(shape) * dtype.itemsize > start + member.file_size:
+            raise ValueError(f"{name!r} is cut short")
+        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        if random_access and hasattr(mmap, "MADV_RANDOM"):
+            mapping.madvise(mmap.MADV_RANDOM)  # Read-ahead would fetch dozens of images for each one used.
+        values = np.frombuffer(mapping, dtype, math.prod(shape), offset)
+        return values.reshape(shape, order="F" if is_fortran else "C")
 
 
 def read_header(file: IO[bytes], name: str) -> tuple[tuple[int, ...], bool, np.dtype]:

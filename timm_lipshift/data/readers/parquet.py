@@ -15,10 +15,8 @@ import numpy as np
 from ...errors import InputError
 from ...requirements import how_to_install
 from ..decoding import Opener
-from ..files import FileTree, is_image
-from ..labels import as_vector
-from ..listing import SPLIT_NAMES, UNSPLIT, Listing, Listings, last_word_in
-from ..stored_images import EncodedImages
+from .files import EncodedImages, FileTree, is_image
+from .listing import SPLIT_NAMES, UNSPLIT, Listing, Listings, as_vector, last_word_in
 
 _IMAGE_COLUMNS = ("image", "img")
 _LABEL_COLUMNS = ("label", "fine_label", "labels")

@@ -2,21 +2,36 @@
 
 import json
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from pathlib import PurePosixPath
 from typing import IO
+from urllib.parse import unquote
 
 from ...errors import InputError
 from ...terminal import command_line
-from ..files import RelativePath, is_image
-from ..listing import SPLIT_WORDS, UNSPLIT, split_in_name
-from . import parquet, table_columns, table_records
-from .file_finder import FileFinder
-from .table_columns import Columns, title, titles
-from .table_layout import Layout, record_layout, text_layout
-from .table_text import NamesImage, Row
+from . import parquet
+from .files import FileTree, RelativePath, is_image
+from .listing import SPLIT_WORDS, UNSPLIT, composed, split_in_name
+from .table_layout import (
+    JSON_SUFFIXES,
+    Columns,
+    Layout,
+    NamesImage,
+    Row,
+    as_rows,
+    choose_columns,
+    holds_bits,
+    marked,
+    read_json,
+    record_layout,
+    text_layout,
+    title,
+    titles,
+)
 
 MAX_BYTES = 256_000_000
 
@@ -26,6 +41,11 @@ _CODE_PAGES = ("cp1252", "cp1250", "cp1251", "cp932", "gb18030", "cp949", "cp950
 _NO_VALUE = re.compile(r"|NA|NaN|nan|[Nn]/[Aa]|NULL|null|#N/A|#[A-Z/0]+[!?]")
 _FLOAT = re.compile(r"[0-9]+(\.0+|(\.[0-9]+)?[eE]\+0[0-9])")
 _SEVERAL_LABELS = re.compile(r'\[".*", ?".*"\]|\{"choices":.*')
+
+_ROOTED = re.compile(r"[\\/~]|[a-z][a-z0-9+]*:[\\/]", re.IGNORECASE)
+_UPLOADED = re.compile(r"(^|[\\/])uploads?[\\/]", re.IGNORECASE)
+# Label Studio puts this before the name of each file that it is sent.
+_UPLOAD_TAG = re.compile("^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}[-_]|^[0-9a-f]{8}-")
 
 
 class UnreadTableError(InputError):
@@ -64,6 +84,97 @@ class Table:
             raise InputError(problem)
 
 
+class FileFinder:
+    """From a file name as a table spells it to the image that it means."""
+
+    def __init__(self, tree: FileTree) -> None:
+        self.tree = tree
+
+    def exact(self, text: str, folder: RelativePath) -> list[RelativePath]:
+        """The image at this very path, from the table's `folder`. Needs no list of the tree."""
+        if not is_image(text):
+            return []
+        spelled = PurePosixPath(text.replace("\\", "/"))
+        path = (*folder, *spelled.parts)
+        if spelled.is_absolute():
+            root = self.tree.root.absolute().as_posix()
+            path = (spelled.relative_to(root) if spelled.is_relative_to(root) else spelled).parts
+        while ".." in path[1:] and path[0] != ".." and len(folder) >= path.index(".."):
+            index = path.index("..")  # Out of the table's folder, but still inside the tree.
+            path = path[: index - 1] + path[index + 1 :]
+        return [path] if self.tree.holds(path) else []
+
+    def find(self, text: str, folder: RelativePath) -> list[RelativePath]:
+        """Every image that fits, also with other letter case, without its suffix, or by a path's end."""
+        if found := self.exact(text, folder):
+            return found
+        return self._by_path(_key(text), folder) or self._from_elsewhere(text, folder)
+
+    def _by_path(self, key: RelativePath, folder: RelativePath) -> list[RelativePath]:
+        if found := self._by_end.get(key, []):
+            nearest = [path for path in found if path[: -len(key)] == folder]
+            return nearest or [path for path in found if path[: len(folder)] == folder] or found
+        # A path from another machine, or from above the tree, ends with a whole path of the tree.
+        for start in range(1, len(key)):
+            ends = self._by_end.get(key[start:], [])
+            if found := [path for path in ends if path[: -len(key[start:])] in ((), folder)]:
+                return found
+        return []
+
+    def _from_elsewhere(self, text: str, folder: RelativePath) -> list[RelativePath]:
+        """By the end of a path or address whose folders are those of a labelling tool or another machine."""
+        is_upload = bool(_UPLOADED.search(text))
+        if not (is_upload or _ROOTED.match(text) or _UPLOAD_TAG.match(text)):
+            return []
+        address = text.partition("?d=")[2] or text.partition("?")[0]
+        for key in dict.fromkeys((_key(text), _key(unquote(address)))):
+            if not key or not is_image(key[-1]):
+                continue
+            for name in dict.fromkeys((key[-1], _UPLOAD_TAG.sub("", key[-1]))):
+                for start in range(len(key)):
+                    # A folder that tells images apart here must not be dropped: the image is missing.
+                    above = key[start - 1 : start] if start else ()
+                    if above and not is_upload and (above[0] in self._folders or split_in_name(above)):
+                        break
+                    if found := self._by_path((*key[start:-1], name), folder):
+                        return found
+                if is_upload and (found := self._by_uploaded_name.get(name, [])):
+                    return found
+        return []
+
+    @cached_property
+    def _folders(self) -> set[str]:
+        return {_fold(name) for name in {name for path in self.tree.paths for name in path[:-1]}}
+
+    @cached_property
+    def _by_uploaded_name(self) -> dict[str, list[RelativePath]]:
+        """Under the names that web frameworks give to uploads."""
+        index = defaultdict(list)
+        for path in self.tree.paths:
+            if is_image(path[-1]):
+                index[re.sub(r"[^-\w.]", "", _fold(path[-1]).replace(" ", "_"))].append(path)
+        return index
+
+    @cached_property
+    def _by_end(self) -> dict[RelativePath, list[RelativePath]]:
+        index = defaultdict(list)
+        for path in self.tree.paths:
+            if is_image(path[-1]):
+                *folders, name = map(_fold, path)
+                for start in range(len(path)):
+                    index[(*folders[start:], name)].append(path)
+                    index[(*folders[start:], name.rpartition(".")[0])].append(path)
+        return index
+
+
+def _key(text: str) -> RelativePath:
+    return tuple(part for part in re.split(r"[\\/]", _fold(text)) if part not in ("", "."))
+
+
+def _fold(text: str) -> str:
+    return unicodedata.normalize("NFKC", composed(text)).casefold()
+
+
 def read(file: IO[bytes], origin: str, path: RelativePath, finder: FileFinder, column: str) -> Table | None:
     """None if no column looks like names of images. Names are relative to the folder of `path`."""
     content = file.read(MAX_BYTES + 1)
@@ -71,7 +182,7 @@ def read(file: IO[bytes], origin: str, path: RelativePath, finder: FileFinder, c
         raise UnreadTableError(f"{origin} is beyond the limit of {MAX_BYTES // 10**6} MB for a table.")
     reader = _Reader(origin, path, finder, column)
     if origin.lower().endswith(".parquet"):
-        rows = table_records.as_rows(enumerate(parquet.read_records(content, origin)))
+        rows = as_rows(enumerate(parquet.read_records(content, origin)))
         return reader.read(partial(record_layout, rows), "Row")
     try:
         text = content.decode(json.detect_encoding(content))  # UTF-8, -16 or -32, with a BOM or without.
@@ -109,10 +220,10 @@ class _Reader:
     column: str
 
     def read_text(self, text: str) -> Table | None:
-        if not self.origin.lower().endswith(table_records.SUFFIXES):
+        if not self.origin.lower().endswith(JSON_SUFFIXES):
             return self.read(lambda is_file: text_layout(text, is_file, self.origin), "Line")
         try:
-            rows, unit = table_records.read_json(text, self.origin)
+            rows, unit = read_json(text, self.origin)
         except InputError as error:
             words = re.findall(r'"([^"\n]+)"', text[:100_000])
             if any(is_image(word) and self.finder.find(word, self.path[:-1]) for word in words):
@@ -130,9 +241,7 @@ class _Reader:
         )
         if (layout := next(filter(None, map(find_layout, tests)), None)) is None:
             return None
-        columns = table_columns.choose(
-            layout.rows, layout.header, layout.file, self.column, self.origin, unit
-        )
+        columns = choose_columns(layout.rows, layout.header, layout.file, self.column, self.origin, unit)
         table = Table(self.origin, self.path, layout, columns)
         self._fill(table, unit)
         if columns.label and not columns.is_stated:
@@ -209,10 +318,10 @@ def _label(row: Row, table: Table, where: str, is_chosen: bool) -> str:
             "holds the separator."
         )
     if len(columns) > 1:
-        marked = table_columns.marked(row, columns)
-        if len(marked) > 1 or not table_columns.holds_bits(row, columns):
+        ones = marked(row, columns)
+        if len(ones) > 1 or not holds_bits(row, columns):
             raise InputError(f"{where} must have a 1 in one of {titles(header, columns)}, and 0 in the rest.")
-        return title(header, marked[0]) if marked else ""
+        return title(header, ones[0]) if ones else ""
     label = row.cell(columns[0]) if columns else ""
     if re.search("[\0-\x1f]", label):
         raise InputError(f"{where} has the label {label[:40]!r}, with a control character. Check its quotes.")

@@ -11,17 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...errors import InputError
-from ..download import cache_folder
-from ..files import is_image, list_folder, list_zip
-from ..generated import GeneratedSet
-from ..memory import host_budget
-from ..pixels import MAX_SIDE, Size, resize, to_grey, to_uint8
-from ..readers import npz, parquet
-from ..scaling import Scale
-from ..sizing import choose_size
-from ..sources import NAMES, list_source
-from ..stored_images import ArrayImages, ImageFiles, StoredImages
+from ..data.generated import GeneratedSet
+from ..data.loading import choose_size
+from ..data.memory import host_budget
+from ..data.pixels import MAX_SIDE, Scale, Size, resize, to_grey, to_uint8
+from ..data.readers import NAMES, list_source, npz, parquet
+from ..data.readers.download import cache_folder
+from ..data.readers.files import ArrayImages, ImageFiles, StoredImages, is_image, list_folder, list_zip
+from ..errors import InputError
 
 
 class Chunk(NamedTuple):

@@ -1,4 +1,7 @@
-"""Sample and label in chunks that survive interruption, then gather the best into one `.npz`."""
+"""Make a generated set: sample a diffusion model, label the images, and keep the most confident.
+
+The work is done in chunks that survive interruption, which are then gathered into one `.npz`.
+"""
 
 import json
 import math
@@ -13,16 +16,25 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import timm
 import torch
+from torch import Tensor
 from tqdm.auto import tqdm
 
-from ...drafts import drafting
-from ...errors import InputError
-from ...models import weights_digest
-from .labeller import Labeller
-from .sampler import Sampler
+from .data import load_splits
+from .drafts import drafting
+from .errors import InputError
+from .models import class_names, open_model, weights_digest
+from .requirements import how_to_install
+from .teaching import Teacher
+from .teaching.teacher import first_of_each_class, of_timm_model, open_backbone
 
 FORMAT = 1
+
+# A cosine schedule ends in almost no signal. A step from there would magnify the model's error into noise.
+_LEAST_LOG_SNR = -5.1
+
+_FITTED_PER_CLASS = 200
 
 
 @dataclass(frozen=True)
@@ -119,6 +131,103 @@ def generate(settings: Generation, output: str | Path) -> dict[str, int] | None:
             "Some classes were sampled too rarely for an even set. A lower --keep gives more", file=sys.stderr
         )
     return counts
+
+
+class Sampler:
+    """A diffusers `DDPMPipeline`, from the Hub or a folder, run with DPM-Solver++ (Lu et al. 2022).
+
+    `steps` is a count of evenly spaced timesteps, or the timesteps themselves. With `bfloat16` the network
+    runs in that type, and the solver still in float32.
+    """
+
+    def __init__(
+        self,
+        source: str,
+        steps: int | Sequence[int],
+        device: torch.device,
+        bfloat16: bool = False,
+        compile: bool = False,
+    ) -> None:
+        try:
+            from diffusers import DDPMPipeline, DPMSolverMultistepScheduler
+        except ImportError:
+            raise InputError(f"diffusers is not installed. {how_to_install('generate')}") from None
+        try:
+            pipeline = DDPMPipeline.from_pretrained(Path(source) if Path(source).is_dir() else source)
+            config = dict(pipeline.scheduler.config)
+            if config.get("beta_schedule") == "squaredcos_cap_v2":
+                config["lambda_min_clipped"] = _LEAST_LOG_SNR
+            self.scheduler = DPMSolverMultistepScheduler.from_config(config)
+        except Exception as error:  # diffusers and the Hub client each raise their own kinds
+            raise InputError(f"Cannot load the diffusion model {source}: {error}") from error
+        self.unet, self.steps, self.device = pipeline.unet.to(device).eval(), steps, device
+        self.bfloat16 = bfloat16
+        self._network = torch.compile(self.unet, dynamic=False) if compile else self.unet
+        trained_on = self.scheduler.config.num_train_timesteps
+        if not isinstance(steps, int) and max(steps) >= trained_on:
+            raise InputError(f"The timesteps of {source} end at {trained_on - 1}; got {max(steps)}")
+        side = self.unet.config.sample_size
+        self.shape = (self.unet.config.in_channels, *((side, side) if isinstance(side, int) else side))
+        if self.shape[0] not in (1, 3):
+            raise InputError(f"{source} samples {self.shape[0]} channels; only grey or colour pixels will do")
+
+    @torch.no_grad()
+    def __call__(self, count: int, seed: int) -> Tensor:
+        """Give uint8 NCHW images, on the CPU."""
+        x = torch.randn(count, *self.shape, generator=torch.Generator().manual_seed(seed)).to(self.device)
+        if isinstance(self.steps, int):
+            self.scheduler.set_timesteps(self.steps)
+        else:
+            self.scheduler.set_timesteps(timesteps=list(self.steps))
+        times = self.scheduler.timesteps
+        for timestep, timestep_there in zip(times, times.to(self.device), strict=True):
+            x = x.contiguous(memory_format=torch.channels_last)
+            with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bfloat16):
+                noise = self._network(x, timestep_there.clone()).sample
+            x = self.scheduler.step(noise.to(x.dtype), timestep, x).prev_sample
+        if not x.isfinite().all():
+            raise InputError("The diffusion model gave values that are not finite; try more --steps")
+        return ((x.clamp(-1, 1) + 1) * 127.5).round().cpu().byte()
+
+
+class Labeller:
+    """With `data`, any teacher gives features, and a head is fitted to those real images."""
+
+    def __init__(
+        self, source: str, data: str | None, device: torch.device, labels: str | None = None
+    ) -> None:
+        backbone = open_backbone(source, "labeller") if data else of_timm_model(_classifier(source))
+        self.teacher, self.device = Teacher(backbone, device), device
+        self.model: Any = self.teacher.model
+        if not data:
+            self.classes = class_names(self.model)
+            return
+        real = load_splits(data, max_side=max(self.teacher.size), labels=labels).train
+        real = real.subset(first_of_each_class(real.labels, _FITTED_PER_CLASS))
+        # Sampling an image costs more than labelling it, so only the fit is worth making cheaper.
+        self.teacher.afford(len(real))
+        accuracy, self.classes = self.teacher.fit(real), real.classes
+        print(
+            f"The labeller, at {'x'.join(map(str, self.teacher.size))}, is right for {accuracy:.1%} of "
+            f"{len(real):,} real images that it was not fitted to (cross-validation)",
+            file=sys.stderr,
+        )
+
+    def __call__(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """Give each uint8 image's label, and its lead over the next class."""
+        verdicts = self.teacher.label(images)
+        return verdicts.labels, verdicts.lead
+
+
+def _classifier(source: str) -> Any:
+    if timm.is_model(source) and not source.startswith("lipshift"):
+        raise InputError(
+            f"{source} does not know your classes. Give --data, to fit a head to your real images"
+        )
+    try:
+        return open_model(source)
+    except InputError as error:
+        raise InputError(f"{error}. Any other pretrained model needs --data, to fit a head to") from error
 
 
 def most_confident(labels: np.ndarray, leads: np.ndarray, count: int) -> np.ndarray:

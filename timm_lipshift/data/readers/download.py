@@ -10,8 +10,8 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from ..drafts import drafting
-from ..errors import InputError
+from ...drafts import drafting
+from ...errors import InputError
 
 TIMEOUT_SECONDS = 30.0
 

@@ -1,19 +1,37 @@
-"""Images that are listed but not yet read: in files, or in arrays."""
+"""Folders and zip archives as lists of files, and images that are listed but not yet read.
+
+Nothing is ever extracted to disk.
+"""
 
 import hashlib
+import io
+import os
+import zipfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from functools import partial
-from pathlib import PurePosixPath
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path, PurePosixPath
+from typing import IO
 
 import numpy as np
 
-from ..errors import InputError
-from .decoding import Opener, decode, header_size
-from .files import FileTree, RelativePath
-from .pixels import Size, check_pixel_count
-from .scaling import Scale
+from ...errors import InputError
+from ..decoding import Opener, decode, header_size
+from ..pixels import Scale, Size, check_pixel_count
+
+RelativePath = tuple[str, ...]
+
+_READABLE = ("png", "jpg", "jpeg", "jpe", "jfif", "bmp", "tif", "tiff", "webp", "gif", "ppm", "pgm", "pbm")
+_FROM_PHONES = ("avif", "heic", "heif")
+# Counted as images, so that they are refused by name and not dropped in silence.
+_UNREADABLE = ("dcm", "jp2", "jxl")
+_IMAGE_SUFFIXES = tuple(f".{suffix}" for suffix in _READABLE + _FROM_PHONES + _UNREADABLE)
+_JUNK = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
+_ZIP_UTF8_FLAG = 0x800
+# Smaller members are read whole, which checks their CRC. Larger ones may be refused from their header.
+_WHOLE_MEMBER_BYTES = 1 << 25
 
 # Called with the row of each unreadable image. Without one, such an image is an error.
 Skip = Callable[[int], None] | None
@@ -21,6 +39,91 @@ Block = tuple[np.ndarray, np.ndarray]
 
 # Small enough to stay in the processor's cache while it is transposed.
 _BLOCK_VALUES = 1 << 20
+
+
+@dataclass
+class FileTree:
+    root: Path
+    _list: Callable[[], list[RelativePath]]
+    open: Callable[[RelativePath], IO[bytes]]
+    holds: Callable[[RelativePath], bool]
+
+    @cached_property
+    def paths(self) -> list[RelativePath]:
+        """Sorted, and listed only on demand: a table or a single image may lie in a vast folder."""
+        return sorted(self._list())
+
+    def locate(self, path: RelativePath) -> Path:
+        return self.root.joinpath(*path)
+
+    def read(self, path: RelativePath) -> bytes:
+        with self.open(path) as file:
+            return file.read()
+
+
+def is_image(name: str) -> bool:
+    return name.lower().endswith(_IMAGE_SUFFIXES)
+
+
+def wrapping_depth(paths: list[RelativePath]) -> int:
+    """How many folders hold all of these files."""
+    return len(os.path.commonprefix([path[:-1] for path in paths]))
+
+
+def list_folder(root: Path) -> FileTree:
+    def holds(path: RelativePath) -> bool:
+        try:
+            return root.joinpath(*path).is_file()
+        except OSError:  # Such as text that is too long to be a name.
+            return False
+
+    return FileTree(root, lambda: _walk(root), lambda path: root.joinpath(*path).open("rb"), holds)
+
+
+def list_zip(root: Path) -> FileTree:
+    archive = zipfile.ZipFile(root)  # Closes with the last reference to the tree.
+    members = {_member_path(info): info for info in archive.infolist()}
+    members = {path: info for path, info in members.items() if path[-1] and not any(map(_is_junk, path))}
+
+    def open_member(path: RelativePath) -> IO[bytes]:
+        info = members[path]
+        return io.BytesIO(archive.read(info)) if info.file_size <= _WHOLE_MEMBER_BYTES else archive.open(info)
+
+    return FileTree(root, lambda: list(members), open_member, members.__contains__)
+
+
+def _member_path(info: zipfile.ZipInfo) -> RelativePath:
+    name = info.filename
+    if not info.flag_bits & _ZIP_UTF8_FLAG:
+        with suppress(UnicodeError):  # macOS writes UTF-8 without saying so.
+            name = name.encode("cp437").decode()
+    return tuple(name.replace("\\", "/").split("/"))
+
+
+def _walk(root: Path) -> list[RelativePath]:
+    paths: list[RelativePath] = []
+    for folder, subfolders, names in os.walk(root, onerror=_reraise, followlinks=True):
+        here = Path(folder)
+        subfolders[:] = [name for name in subfolders if not _is_junk(name) and not _loops(here / name)]
+        prefix = here.relative_to(root).parts
+        paths += [(*prefix, name) for name in names if not _is_junk(name)]
+    return paths
+
+
+def _is_junk(name: str) -> bool:
+    return name.startswith((".", "~$")) or name in _JUNK
+
+
+def _loops(folder: Path) -> bool:
+    return folder.is_symlink() and any(folder.samefile(parent) for parent in folder.absolute().parents)
+
+
+def _reraise(error: OSError) -> None:
+    """By default `os.walk` skips a folder that it cannot read, which would drop a class."""
+    raise error
+
+
+# Images that are listed but not yet read: in files, or in arrays.
 
 
 class StoredImages(ABC):

@@ -1,0 +1,452 @@
+"""A pretrained backbone with a linear probe for the user's classes."""
+
+import hashlib
+import inspect
+import json
+import math
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import timm
+import torch
+import torch.nn.functional as F
+from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD, resolve_model_data_config
+from torch import Tensor
+from torch.utils.flop_counter import FlopCounterMode
+from tqdm.auto import tqdm
+
+from ..data.image_set import ImageSet
+from ..data.pixels import LUMA, Size
+from ..data.readers.download import cache_folder
+from ..drafts import drafting
+from ..errors import InputError
+from ..models import CertifiedModel, open_model, weights_digest
+from ..requirements import how_to_install
+
+DEFAULT_TEACHER = "facebook/dinov2-small"
+_SAME_IN_TIMM = "vit_small_patch14_dinov2.lvd142m"
+
+# Arithmetic for one labelling job: minutes on two cores, or on a GPU.
+_FLOPS = {"cpu": 3e13, "cuda": 1e16}
+_SMALLEST_SIDE = 96
+_BATCH_PIXELS = {"cpu": 32 * 112 * 112, "cuda": 1024 * 224 * 224}
+_LARGEST_BATCH = {"cpu": 64, "cuda": 4096}
+
+# Raise this whenever the same teacher comes to give other features.
+_FEATURES_VERSION = 1
+
+_FOLDS = 5
+# The score of a class without images: never chosen, but finite, so that leads are too.
+_NEVER = -1e4
+
+_HUB_PREFIXES = ("hf-hub:", "hf_hub:")
+_USUAL_STRIDE = 32
+
+
+class Backbone(NamedTuple):
+    """`run` takes normalised images. Sides other than `input_size`'s must be multiples of `stride`."""
+
+    model: Any
+    run: Callable[[Tensor], Tensor]
+    input_size: tuple[int, int, int]
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    stride: int | None  # None where the model takes only its own size.
+
+
+class Verdicts(NamedTuple):
+    """Each image's label, its probability, and its lead in logits over the next class."""
+
+    labels: Tensor
+    confidence: Tensor
+    lead: Tensor
+
+    @classmethod
+    def of(cls, logits: Tensor) -> "Verdicts":
+        best = logits.topk(2)
+        lead = best.values[:, 0] - best.values[:, 1]
+        return cls(best.indices[:, 0].cpu(), logits.softmax(1).amax(1).cpu(), lead.cpu())
+
+
+class Teacher:
+    """`source` is a timm name, a Hub repo of timm or transformers, a folder, or a certified model.
+
+    Images are uint8 NCHW of any size and number, on any device, with 1 or 3 channels. They are resized to
+    `size` on the teacher's device, where features and logits stay. Until `fit`, logits are the features.
+    After it, call `label`, `logits` or `features`.
+    """
+
+    def __init__(
+        self, source: str | Backbone, device: str | torch.device = "cpu", side: int | None = None
+    ) -> None:
+        self._backbone = open_backbone(source) if isinstance(source, str) else source
+        self.device = torch.device(device)
+        self._kind = "cuda" if self.device.type == "cuda" else "cpu"
+        self.weights_sha256 = weights_digest(self._backbone.model)
+        self.model = self._backbone.model.to(self.device).eval().requires_grad_(False)
+        self.channels, height, width = self._backbone.input_size
+        self.size: Size = (height, width)
+        self._mean, self._std = (
+            torch.tensor(values, device=self.device)[:, None, None]
+            for values in (self._backbone.mean, self._backbone.std)
+        )
+        self._in_bfloat16 = (
+            self._kind == "cuda"
+            and torch.cuda.is_bf16_supported(including_emulation=False)
+            and not isinstance(self.model, CertifiedModel)
+        )
+        self._batch_limit = _LARGEST_BATCH[self._kind]
+        self.probe: Probe | None = None
+        self.classes: tuple[str, ...] = ()
+        self.held_out_accuracy: float | None = None
+        if side is not None:
+            self.set_side(side)
+
+    def set_side(self, side: int) -> None:
+        """Call it before `fit`: a probe holds only for the size that it was fitted at."""
+        if (side, side) == self.size:
+            return
+        if self._backbone.stride is None:
+            raise InputError(f"This teacher takes only images of {self.size[0]}x{self.size[1]}, not {side}")
+        before, weights = self.size, self.model.state_dict()
+        try:
+            self._resize((side, side))
+            self.features(torch.zeros(1, 1, 1, 1, dtype=torch.uint8))
+        except (AssertionError, RuntimeError, ValueError) as error:
+            self._resize(before)
+            self.model.load_state_dict(weights)  # resampling position embeddings loses detail
+            raise InputError(f"This teacher cannot take images of {side}x{side}: {error}") from error
+
+    def afford(self, images: int) -> None:
+        """Shrink the input, if the model allows it, until this many images are a job of minutes."""
+        stride, (height, width) = self._backbone.stride, self.size
+        if stride is None:
+            return
+        with FlopCounterMode(display=False) as counter:
+            self.features(torch.zeros(1, 1, 1, 1, dtype=torch.uint8))
+        share = _FLOPS[self._kind] / max(images * counter.get_total_flops(), 1)
+        side = stride * max(int(math.sqrt(share * height * width) / stride), -(-_SMALLEST_SIDE // stride))
+        if share < 1 and side < min(height, width):
+            with suppress(InputError):  # at its own size it is slow, but it works
+                self.set_side(side)
+
+    def identity(self) -> tuple[object, ...]:
+        """All that the features depend on."""
+        return (
+            self.weights_sha256,
+            type(self.model).__name__,
+            self.size,
+            self._backbone.mean,
+            self._backbone.std,
+        )
+
+    @torch.no_grad()
+    def features(self, images: Tensor, description: str | None = None) -> Tensor:
+        """Float32, one row for each image. With a `description`, a long job shows a progress bar."""
+        if images.dtype != torch.uint8 or images.ndim != 4 or not len(images):
+            raise InputError(f"A teacher takes uint8 NCHW images, not {images.dtype} {tuple(images.shape)}")
+        pixels = max(math.prod(self.size), math.prod(images.shape[2:]))
+        parts, start = [], 0
+        hidden = None if description else True
+        with tqdm(desc=description, total=len(images), delay=2, leave=False, disable=hidden) as progress:
+            while start < len(images):
+                count = max(min(_BATCH_PIXELS[self._kind] // pixels, self._batch_limit), 1)
+                try:
+                    batch = images[start : start + count].to(self.device) / 255
+                    with torch.autocast("cuda", torch.bfloat16, enabled=self._in_bfloat16):
+                        parts.append(self._features(batch))
+                except torch.OutOfMemoryError:
+                    if count == 1:
+                        raise
+                    self._batch_limit = count // 2
+                    continue
+                start += count
+                progress.update(len(parts[-1]))
+        return torch.cat(parts)
+
+    def fit(self, real: ImageSet) -> float:
+        """Fit the probe to all of `real`, and give its accuracy by five-fold cross-validation."""
+        self.fit_features(self.features(real.images, "Fitting the teacher"), real.labels, real.classes)
+        assert self.held_out_accuracy is not None
+        return self.held_out_accuracy
+
+    def fit_features(self, features: Tensor, labels: Tensor, classes: Sequence[str]) -> Tensor:
+        """As `fit`, but give each image's logits from a probe that did not see it."""
+        if len(labels.unique()) < 2:
+            raise InputError("A teacher needs labelled images of at least 2 classes")
+        if not features.isfinite().all():
+            raise InputError("This teacher's features are not finite. Its weights may be damaged")
+        features, labels = features.to(self.device).float(), labels.to(self.device)
+        logits = held_out_logits(features, labels, len(classes))
+        self.probe, self.classes = fit_probe(features, labels, len(classes)), tuple(classes)
+        self.held_out_accuracy = int((logits.argmax(1) == labels).sum()) / len(labels)
+        return logits
+
+    def logits(self, images: Tensor, description: str | None = None) -> Tensor:
+        return self.classify(self.features(images, description))
+
+    def label(self, images: Tensor, description: str | None = None) -> Verdicts:
+        """The verdicts are on the host."""
+        return Verdicts.of(self.logits(images, description))
+
+    def __call__(self, pixels: Tensor) -> Tensor:
+        """Logits for one batch of floats in [0, 1] on the device, with gradients, as an attack needs."""
+        return self.classify(self._features(pixels))
+
+    def classify(self, features: Tensor) -> Tensor:
+        return features if self.probe is None else self.probe(features)
+
+    def _features(self, x: Tensor) -> Tensor:
+        if (x.shape[1], self.channels) == (3, 1):
+            x = (x * x.new_tensor(LUMA)[:, None, None]).sum(1, keepdim=True)
+        elif x.shape[1] != self.channels:
+            x = x.mean(1, keepdim=True).expand(-1, self.channels, -1, -1)
+        x = (x - self._mean) / self._std  # before enlarging, while there are few pixels
+        if x.shape[2:] != self.size:
+            shrinks = x.shape[2] > self.size[0] or x.shape[3] > self.size[1]
+            x = F.interpolate(x, self.size, mode="bilinear", antialias=shrinks)
+        return self._backbone.run(x).float()
+
+    def _resize(self, size: Size) -> None:
+        if hasattr(self.model, "set_input_size"):  # timm's transformers
+            self.model.set_input_size(img_size=size)
+            self.model.to(self.device).requires_grad_(False)
+        self.size = size
+
+
+def default_teacher() -> str:
+    """DINOv2's small model: strong with a linear probe, Apache-2.0, and trained without labels."""
+    return DEFAULT_TEACHER if find_spec("transformers") else _SAME_IN_TIMM
+
+
+def first_of_each_class(labels: Tensor, most: int) -> Tensor:
+    """The positions of up to `most` images a class, ascending."""
+    return torch.cat([(labels == label).nonzero()[:most, 0] for label in labels.unique()]).sort().values
+
+
+def features_folder() -> Path:
+    return cache_folder() / "teacher"
+
+
+def cached_features(teacher: Teacher, images: Tensor) -> Tensor:
+    """What `teacher.features` gives. A file is named by all that went into it, so none can be stale."""
+    digest = hashlib.sha256(repr((_FEATURES_VERSION, teacher.identity(), tuple(images.shape))).encode())
+    digest.update(images.contiguous().numpy().data)
+    path = features_folder() / teacher.weights_sha256[:16] / f"{digest.hexdigest()}.npz"
+    # Absent or damaged, in any of the ways that a zip can be. Its checksum covers the values.
+    with suppress(Exception), path.open("rb") as file, np.load(file, allow_pickle=False) as stored:
+        return torch.from_numpy(stored["features"]).to(teacher.device)
+    features = teacher.features(images)
+    try:
+        with drafting(path) as draft:
+            np.savez(draft, features=features.cpu().numpy())
+    except OSError as error:
+        warnings.warn(
+            f"The teacher's work cannot be cached in {features_folder()} ({error.strerror}), so a stopped "
+            "run would repeat it. Set LIPSHIFT_DATA to a folder with room.",
+            stacklevel=1,
+        )
+    return features
+
+
+# A linear classifier on the features, and how well it does on images that it was not fitted to.
+
+
+class Probe(NamedTuple):
+    weight: Tensor
+    bias: Tensor
+
+    def __call__(self, features: Tensor) -> Tensor:
+        return torch.addmm(self.bias, features, self.weight)
+
+
+def fit_probe(features: Tensor, labels: Tensor, classes: int) -> Probe:
+    """Logistic regression on standardised features, folded into one matrix on their device."""
+    from sklearn.exceptions import ConvergenceWarning
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.preprocessing import StandardScaler
+
+    values, targets = features.cpu().double().numpy(), labels.cpu().numpy()
+    weight, bias, present = np.zeros((classes, values.shape[1])), np.full(classes, _NEVER), np.unique(targets)
+    bias[present] = 0
+    if len(present) > 1:
+        scaler = StandardScaler().fit(values)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", ConvergenceWarning)  # the held-out accuracy tells what matters
+            warnings.filterwarnings("ignore", "The number of unique classes")
+            fitted = LogisticRegression(C=0.1, max_iter=1000).fit(scaler.transform(values), targets)
+        rows = present[-len(fitted.coef_) :]  # of two classes, only the second has a row
+        weight[rows] = fitted.coef_ / scaler.scale_
+        bias[rows] = fitted.intercept_ - weight[rows] @ scaler.mean_
+    return Probe(
+        *(torch.tensor(part, dtype=torch.float32, device=features.device) for part in (weight.T, bias))
+    )
+
+
+def held_out_logits(features: Tensor, labels: Tensor, classes: int) -> Tensor:
+    """Each image's logits from a probe fitted to the other folds."""
+    folds = torch.empty_like(labels)
+    folds[labels.argsort(stable=True)] = torch.arange(len(labels), device=labels.device) % _FOLDS
+    logits = features.new_empty(len(labels), classes)
+    for fold in folds.unique():
+        held = folds == fold
+        logits[held] = fit_probe(features[~held], labels[~held], classes)(features[held])
+    return logits
+
+
+# A pretrained model of timm, of transformers or of this package, as a map from images to features.
+
+
+def open_backbone(source: str, role: str = "teacher") -> Backbone:
+    """`source` is a timm name, a Hub repo with or without `hf-hub:`, or a folder.
+
+    A model of transformers must have safetensors, and its remote code is never run.
+    """
+    try:
+        return _open_backbone(source)
+    except InputError:
+        raise
+    except Exception as error:  # timm, transformers and the Hub client each raise their own kinds
+        reason = " ".join(str(error).split()).rstrip(".")
+        raise InputError(
+            f"Cannot load the {role} {source}: {reason}. Check the name and the network, and run the same "
+            "command again, or name a folder that holds the model."
+        ) from error
+
+
+def of_timm_model(model: Any) -> Backbone:
+    config = resolve_model_data_config(model)
+    is_fixed = model.pretrained_cfg.get("fixed_input_size") and not hasattr(model, "set_input_size")
+    stride = None
+    if not (is_fixed or isinstance(model, CertifiedModel)):
+        patch = getattr(getattr(model, "patch_embed", None), "patch_size", None)
+        stride = _stride(patch)
+    mean, std = tuple(config["mean"]), tuple(config["std"])
+    return Backbone(model, model, tuple(config["input_size"]), mean, std, stride)
+
+
+def _open_backbone(source: str) -> Backbone:
+    if timm.is_model(source):
+        return of_timm_model(timm.create_model(source, pretrained=True, num_classes=0))
+    place: str | Path = Path(source.removeprefix("local-dir:")).expanduser()
+    if source.startswith(_HUB_PREFIXES):
+        place = source.partition(":")[2]
+    elif (
+        not Path(place).exists()
+        and source.count("/") == 1
+        and not source.startswith((".", "/", "~", "local-dir:"))
+    ):
+        place = source
+    elif not Path(place, "config.json").is_file():
+        if Path(place, "model", "config.json").is_file():  # a run's folder
+            return of_timm_model(open_model(place, num_classes=0))
+        raise InputError(
+            f"{source!r} is not a model: give a timm name, a Hub repo such as facebook/dinov2-small, or a "
+            "folder with a config.json"
+        )
+    if "architecture" not in _read_json(place, "config.json"):
+        return _of_transformers(place)
+    prefix = "local-dir" if isinstance(place, Path) else "hf-hub"
+    return of_timm_model(timm.create_model(f"{prefix}:{place}", pretrained=True, num_classes=0))
+
+
+def _read_json(place: str | Path, name: str) -> dict[str, Any]:
+    if isinstance(place, Path):
+        return json.loads((place / name).read_bytes())
+    from huggingface_hub import hf_hub_download
+
+    repo, _, revision = place.partition("@")
+    return json.loads(Path(hf_hub_download(repo, name, revision=revision or None)).read_bytes())
+
+
+def _of_transformers(place: str | Path) -> Backbone:
+    try:
+        import transformers
+    except ImportError:
+        raise InputError(
+            f"{place} needs transformers, unlike a timm model such as vit_small_patch14_dinov2.lvd142m. "
+            + how_to_install("teacher")
+        ) from None
+    name, _, revision = place.partition("@") if isinstance(place, str) else (str(place), "", "")
+    with _quiet(transformers.logging):
+        whole, loading = transformers.AutoModel.from_pretrained(
+            name,
+            revision=revision or "main",
+            use_safetensors=True,
+            trust_remote_code=False,
+            dtype=torch.float32,
+            output_loading_info=True,
+        )
+    model = getattr(whole, "vision_model", whole)  # CLIP and its kin also hold a text model
+    takes = inspect.signature(model.forward).parameters
+    if "pixel_values" not in takes:
+        raise InputError(f"{place} is a {type(whole).__name__}, which does not take images")
+    # Weights that the file lacks are random. A classifier's file often has no pooler, which we can spare.
+    missing = sorted(loading["missing_keys"])
+    if needed := [key for key in missing if not key.startswith("pooler.") and "mask_token" not in key]:
+        raise InputError(f"{place} lacks {len(needed)} of its model's weights, such as {needed[0]}")
+    if any(key.startswith("pooler.") for key in missing):
+        model.pooler = None
+    options = {"interpolate_pos_encoding": True} if "interpolate_pos_encoding" in takes else {}
+
+    def run(pixels: Tensor) -> Tensor:
+        outputs = model(pixel_values=pixels, **options)
+        if getattr(outputs, "pooler_output", None) is not None:
+            return outputs.pooler_output.flatten(1)
+        states = outputs.last_hidden_state
+        return states.mean((2, 3)) if states.ndim == 4 else torch.cat([states[:, 0], states.mean(1)], 1)
+
+    config = getattr(whole.config, "vision_config", whole.config)
+    processor, channels = _processor_settings(place), getattr(config, "num_channels", 3)
+    mean, std = (
+        processor.get("image_mean", IMAGENET_DEFAULT_MEAN),
+        processor.get("image_std", IMAGENET_DEFAULT_STD),
+    )
+    if not processor.get("do_normalize", True):
+        mean, std = 0.0, 1.0
+    mean, std = (
+        tuple(value[:channels]) if isinstance(value, list | tuple) else (value,) for value in (mean, std)
+    )
+    size = processor.get("do_center_crop", True) and processor.get("crop_size") or processor.get("size")
+    sides = _sides(size or getattr(config, "image_size", 224))
+    return Backbone(model, run, (channels, *sides), mean, std, _stride(getattr(config, "patch_size", None)))
+
+
+def _processor_settings(place: str | Path) -> dict[str, Any]:
+    """Only the numbers are read: the processor itself works on the host, one image at a time."""
+    from huggingface_hub.errors import RemoteEntryNotFoundError
+
+    # A download that fails must not pass for a repo without the file.
+    absent = FileNotFoundError if isinstance(place, Path) else RemoteEntryNotFoundError
+    try:
+        return _read_json(place, "preprocessor_config.json")
+    except absent:
+        return {}
+
+
+def _sides(size: Any) -> tuple[int, int]:
+    if isinstance(size, dict):
+        size = size.get("shortest_edge") or (size["height"], size["width"])
+    return (size, size) if isinstance(size, int) else (size[0], size[1])
+
+
+def _stride(patch: Any) -> int:
+    """Small patches are followed by merges, as in Swin and ConvNeXt."""
+    side = patch[0] if isinstance(patch, list | tuple) else patch
+    return side if isinstance(side, int) and side >= 8 else _USUAL_STRIDE
+
+
+@contextmanager
+def _quiet(logging: Any) -> Iterator[None]:
+    """transformers reports every weight of a head that we leave out."""
+    level = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
