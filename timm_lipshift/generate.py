@@ -25,6 +25,7 @@ from .data import load_splits
 from .drafts import drafting
 from .errors import InputError
 from .models import class_names, open_model, weights_digest
+from .models.registry import is_architecture
 from .requirements import how_to_install
 from .teaching import Teacher
 from .teaching.teacher import first_of_each_class, of_timm_model, open_backbone
@@ -220,7 +221,7 @@ class Labeller:
 
 
 def _classifier(source: str) -> Any:
-    if timm.is_model(source) and not source.startswith("lipshift"):
+    if timm.is_model(source) and not is_architecture(source.partition(".")[0]):
         raise InputError(
             f"{source} does not know your classes. Give --data, to fit a head to your real images"
         )
