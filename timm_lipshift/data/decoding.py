@@ -5,11 +5,9 @@ colour HEIC are read at 8 bits. Signed and wider integers count as unsigned 16-b
 """
 
 import io
-import logging
 import math
 import os
 import re
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -19,13 +17,14 @@ from typing import IO, Any
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image, JpegImagePlugin, PngImagePlugin, TiffImagePlugin
+from PIL import ExifTags, Image, JpegImagePlugin, TiffImagePlugin
 from PIL.TiffImagePlugin import BITSPERSAMPLE, SAMPLEFORMAT, SAMPLESPERPIXEL
 from torch import Tensor
 
 from ..errors import InputError
 from ..requirements import how_to_install
 from .pixels import Scale, Size, SoundImageError, StoredValues, check_pixel_count, full_value, too_large
+from .process_state import lenient_decoders
 
 Opener = Callable[[], IO[bytes]]
 
@@ -40,12 +39,6 @@ _OVERSHOOT = 1e-4  # of a resize. Clipping it moves no two images apart
 _ARRAY_FULL = {"bool": 1, "uint8": 255, "uint16": 65535}  # other integers say nothing of their range
 
 _GREY_MODES = ("1", "L", "LA", "La")
-
-# Editors write XMP beyond Pillow's 1 MB for one chunk. Its 64 MB for all of a file's text still hold.
-PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY)
-# Their remarks on metadata would reach the terminal once for each file, without its name.
-for _library in ("imagecodecs", "tifffile"):
-    logging.getLogger(_library).addHandler(logging.NullHandler())
 
 _WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB, _CMYK = 0, 1, 2, 5
 _TIFF_CHANNELS = {_WHITE_IS_ZERO: 1, _BLACK_IS_ZERO: 1, _RGB: 3, _CMYK: 4}
@@ -69,7 +62,8 @@ def decode_opened(image: Image.Image, origin: str, scale: Scale) -> np.ndarray:
     picture = PillowPicture(image)
     check_pixel_count(picture.size, origin)
     try:
-        stored = picture.read()
+        with lenient_decoders:
+            stored = picture.read()
     except (OSError, ValueError) as error:
         raise InputError(f"{origin} is not a readable image ({error}).") from error
     if not stored.values.size:
@@ -284,8 +278,7 @@ class TiffPicture(Picture):
 @contextmanager
 def _open(open_file: Opener, origin: str) -> Iterator[Picture]:
     try:
-        with open_file() as file, warnings.catch_warnings():
-            warnings.filterwarnings("ignore", module="PIL")  # About metadata, or a size that is checked here.
+        with open_file() as file, lenient_decoders:
             picture = _identify(file, origin)
             check_pixel_count(picture.size, origin)
             yield picture

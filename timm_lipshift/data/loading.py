@@ -5,7 +5,6 @@ import json
 import math
 import os
 import shutil
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -26,6 +25,7 @@ from ..models.value_range import ValueRange, as_value_range
 from .image_set import ImageSet
 from .memory import host_budget
 from .pixels import Scale, Size, check_pixel_count, resize, to_grey, to_uint8
+from .process_state import ignoring_warnings
 from .randomness import check_seed
 from .readers import list_source
 from .readers.download import cache_folder
@@ -316,8 +316,7 @@ def _pixel_file(entry: Path, shape: tuple[int, ...]) -> Path:
 
 
 def _slice(stack: Stack, plan: Plan, notes: list[str], source: str) -> Splits:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+    with ignoring_warnings("The given NumPy array is not writable"):
         images = torch.from_numpy(stack.images)
     ends = np.cumsum([len(selection.rows) for selection in plan.selections])
     is_kept = np.ones(ends[-1], dtype=bool)
