@@ -21,7 +21,7 @@ from timm_lipshift.hub import load_model
 from timm_lipshift.hub.markdown import table
 from timm_lipshift.training import load_config
 from timm_lipshift.training.config import parse_number
-from timm_lipshift.training.images import read_splits
+from timm_lipshift.training.recipe import read_splits
 
 
 class Classifier(nn.Module):

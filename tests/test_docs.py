@@ -15,7 +15,7 @@ from PIL import Image
 from lipshift_cli.commands import COMMANDS
 from timm_lipshift.cli.main import main, parse
 from timm_lipshift.training import TrainConfig, shipped_configs
-from timm_lipshift.training.config_files import flatten
+from timm_lipshift.training.config import flatten
 from timm_lipshift.training.sweep import shipped_sweeps
 
 ROOT = Path(__file__).parent.parent

@@ -12,7 +12,7 @@ from timm_lipshift.training import (
     margin_loss,
     trades_loss,
 )
-from timm_lipshift.training.objective import Objective
+from timm_lipshift.training.losses import Objective
 from timm_lipshift.training.validation import validate
 
 

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from timm_lipshift.training import emma_loss, margin_loss, trades_loss
 from timm_lipshift.training.config import OptimizerConfig
-from timm_lipshift.training.schedules import eps_share, lr_share
+from timm_lipshift.training.loop import eps_share, lr_share
 
 RATES = 2 * (1 - torch.eye(4))
 FIRST = torch.tensor([0])

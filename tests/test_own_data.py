@@ -12,7 +12,7 @@ from tiny_runs import assert_same_bits, before_step, results, tiny
 
 from timm_lipshift.cli import main
 from timm_lipshift.data import ImageSet, Splits, load_splits
-from timm_lipshift.training import health, load_config, recipe, runtime
+from timm_lipshift.training import load_config, loop, recipe, runtime, validation
 from timm_lipshift.training.loop import Trainer
 
 PICO = load_config("lipshiftv2_pico")
@@ -139,7 +139,7 @@ def test_a_collapsed_run_is_warned_of_once_and_before_its_end(tmp_path, capsys):
 )
 def test_symptoms(losses, clean, vra, step, expected):
     history = [{"loss": loss, "clean": clean, "vra": vra} for loss in losses]
-    assert list(health.symptoms(history, step, 900, load_splits("digits"), PICO)) == expected
+    assert list(validation.training_warnings(history, step, 900, load_splits("digits"), PICO)) == expected
 
 
 @pytest.mark.parametrize(
@@ -157,13 +157,15 @@ def test_a_short_run_on_24_images_is_not_called_collapsed(validation, loss, step
         for count in (24, validation)
     )
     history = [{"loss": loss, "clean": 0.5, "vra": 0.5}]
-    said = "".join(health.symptoms(history, step, 12, Splits(train, held, held, "test"), PICO).values())
+    said = "".join(
+        validation.training_warnings(history, step, 12, Splits(train, held, held, "test"), PICO).values()
+    )
     assert expected in said and bool(said) == bool(expected) and "collapsed" not in said
 
 
 def test_results_drop_a_warning_that_the_run_outgrew(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(
-        health, "symptoms", lambda history, *_: {"slow": "A slow start"} if len(history) < 2 else {}
+        loop, "training_warnings", lambda history, *_: {"slow": "A slow start"} if len(history) < 2 else {}
     )
     assert main(tiny(tmp_path)) == 0 and "A slow start" in capsys.readouterr().err
     assert "A slow start" not in results(tmp_path)["warnings"]

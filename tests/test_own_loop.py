@@ -30,7 +30,7 @@ from timm_lipshift.training import (
     register_estimate,
     trades_loss,
 )
-from timm_lipshift.training.trainable import is_orthogonal
+from timm_lipshift.training.optimizer import is_orthogonal
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 _GENERATOR = torch.Generator().manual_seed(0)

@@ -13,7 +13,7 @@ from tiny_runs import FAMILIES, assert_same_bits, before_step, in_processes, res
 from timm_lipshift.cli import main
 from timm_lipshift.data.teaching import Teacher
 from timm_lipshift.hub.runs import with_run
-from timm_lipshift.training import lesson_recipe, load_config, teaching
+from timm_lipshift.training import load_config, recipe, teaching
 from timm_lipshift.training.loop import Trainer
 from timm_lipshift.training.run import prepare
 
@@ -173,10 +173,10 @@ def test_a_failed_download_and_useless_images_are_one_message_and_leave_nothing(
 
 def test_open_settings_are_chosen_again_for_the_extra_images(capsys):
     config = load_config("lipshiftv2_pico", ["epochs=30", "batch_size=32"])
-    chosen, _ = lesson_recipe.refit(config, (), 450, 8000, 10**8, 1)
+    chosen, _ = recipe.refit_for_teacher(config, (), 450, 8000, 10**8, 1)
     assert (chosen.data.generated_ratio, chosen.batch_size) == (7, 128)
     assert 150_000 < chosen.epochs * 450 * 8 <= 200_000
-    kept, _ = lesson_recipe.refit(config, ("epochs", "batch_size"), 450, 3, 10**8, 1)
+    kept, _ = recipe.refit_for_teacher(config, ("epochs", "batch_size"), 450, 3, 10**8, 1)
     assert (kept.epochs, kept.batch_size, kept.data.generated_ratio) == (30, 32, 0.04)
     words = [
         "train",

@@ -10,6 +10,23 @@ from typing import Any
 MOVED: dict[str, str] = {
     # Data.
     # Training.
+    "training.compact_form": "training.finetune",
+    "training.config_files": "training.config",
+    "training.folder": "training.checkpoint",
+    "training.health": "training.validation",
+    "training.images": "training.recipe training.validation training.checkpoint",
+    "training.limits": "training.run",
+    "training.objective": "training.losses",
+    "training.power_iteration": "training.estimate",
+    "training.results": "training.run",
+    "training.resume": "training.checkpoint",
+    "training.scales": "training.optimizer",
+    "training.schedules": "training.loop",
+    "training.start": "training.finetune",
+    "training.stopping": "training.checkpoint",
+    "training.team": "training.distributed",
+    "training.whole_batch": "training.distributed",
+    "training.yaml_values": "training.config",
     # All else.
 }
 """Each old module, and the modules that now hold its names, with spaces between."""
@@ -17,6 +34,11 @@ MOVED: dict[str, str] = {
 RENAMED: dict[str, str] = {
     # Data.
     # Training.
+    "Team": "World",
+    "symptoms": "training_warnings",
+    "check": "check_limits",
+    "digest": "data_digest",
+    "outline": "data_outline",
     # All else.
 }
 

@@ -17,7 +17,7 @@ from timm_lipshift.errors import InputError
 from timm_lipshift.hub import CardRecord, packaged, render_card
 from timm_lipshift.hub.runs import public_settings
 from timm_lipshift.training import load_config, shipped_configs
-from timm_lipshift.training.config_files import flatten
+from timm_lipshift.training.config import flatten
 
 ATTACK = {
     **{"images": 500, "eps": 36 / 255, "lipschitz": 1.0, "clean": 0.76, "vra": 0.66, "robust": 0.712},

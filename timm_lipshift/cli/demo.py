@@ -10,7 +10,7 @@ from ..audit import pgd_l2
 from ..audit.figures import radius_text
 from ..hub import load_model
 from ..training import load_config, train
-from ..training.images import read_splits
+from ..training.recipe import read_splits
 from .train import summary
 
 _SHADES = " .:+#@"

@@ -12,12 +12,12 @@ from ..audit.figures import bound_text, radius_text, share_text
 from ..errors import InputError
 from ..models.registry import is_ours, is_users
 from ..terminal import command_line
-from ..training import TrainConfig, checkpoint, folder, load_config, shipped_configs, train
+from ..training import TrainConfig, checkpoint, load_config, shipped_configs, train
+from ..training.checkpoint import Stopped
 from ..training.config import ModelConfig
+from ..training.distributed import World
+from ..training.finetune import is_from_scratch
 from ..training.recipe import asks_for_dense
-from ..training.start import is_from_scratch
-from ..training.stopping import Stopped
-from ..training.team import Team
 
 _FLAG_KEYS = {
     "data": "data.source",
@@ -36,14 +36,14 @@ def run(args: Namespace) -> int:
     if args.private and args.push_to_hub is None:
         raise InputError("--private applies only with --push-to-hub REPO")
     config, output, keep = _plan(args)
-    team = Team()
-    with team.together():
-        if args.push_to_hub is not None and team.is_main:
+    world = World()
+    with world.together():
+        if args.push_to_hub is not None and world.is_main:
             hub.check_push_access(args.push_to_hub, private=args.private)
     try:
         results = train(config, output, args.resume, keep=keep)
     except KeyboardInterrupt as stop:
-        if team.is_main:
+        if world.is_main:
             print(f"lipshift: {_how_to_resume(output, args)}", file=sys.stderr)
         return 128 + (stop.signal if isinstance(stop, Stopped) else SIGINT)
     if results:
@@ -100,7 +100,7 @@ def _plan(args: Namespace) -> tuple[TrainConfig, Path, set[str] | None]:
     if args.resume and (output / "config.yaml").is_file():
         return load_config(output / "config.yaml", overrides), output, None
     # A run that was killed before it wrote anything starts again, if the command says what to train.
-    if args.resume and not folder.holds_run(output) and not given.keys() & {"data.source", "model.name"}:
+    if args.resume and not checkpoint.holds_run(output) and not given.keys() & {"data.source", "model.name"}:
         raise InputError(f"There is nothing to resume: {output} holds no run")
     if is_ours(model) and model.startswith("lipshift_") and not asks_for_dense(given):
         recipe = "lipshift_compact"

@@ -1,10 +1,8 @@
 """Training. Its Lipschitz estimates stay in this package, where no certificate can reach them."""
 
-from .certified_loss import CertifiedLoss
-from .config import TrainConfig
-from .config_files import load_config, shipped_configs
+from .config import TrainConfig, load_config, shipped_configs
 from .estimate import LipschitzEstimate, register_estimate
-from .losses import emma_loss, margin_loss, trades_loss
+from .losses import CertifiedLoss, emma_loss, margin_loss, trades_loss
 from .optimizer import OrthogonalAdamW, create_optimizer
 from .run import train
 

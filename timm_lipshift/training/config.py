@@ -1,11 +1,37 @@
-"""The settings of a run. Defaults are the paper's; `docs/training.md` explains each."""
+"""The settings of a run, and how they are read from YAML and `key=value` overrides.
 
-from typing import Annotated, Any, Literal, Self
+Defaults are the paper's; `docs/training.md` explains each.
+"""
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from decimal import Decimal
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
+import yaml
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
+
+from ..errors import InputError
 from ..models.base import DEFAULT_EPS
 from ..models.value_range import as_value_range
+
+_MOST_BYTES = 64 * 1024
+_PACKAGE = Path(__file__).parent.parent
+
+_MOST_NESTING = 8
+_MOST_DIGITS = 18
 
 
 def parse_number(text: str) -> float:
@@ -37,19 +63,45 @@ def _range(ends: list[float]) -> list[float]:
 
 
 Range = Annotated[list[Annotated[float, BeforeValidator(_number)]], AfterValidator(_range)]
+
+
 NonNegative = Annotated[float, BeforeValidator(_number), Field(ge=0)]
+
+
 Positive = Annotated[float, BeforeValidator(_number), Field(gt=0)]
+
+
 Share = Annotated[float, BeforeValidator(_number), Field(ge=0, le=1)]
+
+
 Rate = Annotated[float, BeforeValidator(_number), Field(ge=0, lt=1)]
+
+
 Count = Annotated[int, Field(ge=1)]
+
+
 Whole = Annotated[int, Field(ge=0)]
+
+
 Text = Annotated[str, Field(min_length=1)]
+
+
 # The upper limits lie far beyond any use, and catch a slip of the keyboard before any work.
 Side = Annotated[int, Field(ge=1, le=4096)]
+
+
 Width = Annotated[int, Field(ge=1, le=16_384)]
+
+
 Depth = Annotated[int, Field(ge=0, le=256)]
+
+
 Few = Annotated[int, Field(ge=1, le=1024)]
+
+
 Batch = Annotated[int, Field(ge=1, le=262_144)]
+
+
 Sides = Annotated[list[Side], BeforeValidator(_pair), Field(min_length=2, max_length=2)]
 
 
@@ -182,3 +234,192 @@ class TrainConfig(Section):
                 "or set data.generated_count=null"
             )
         return self
+
+
+def shipped_configs() -> dict[str, Path]:
+    """Map each shipped recipe's name to its file, in a wheel or a checkout."""
+    folder = _PACKAGE / "train_configs"
+    folder = folder if folder.is_dir() else _PACKAGE.parent / "train_configs"
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def load_config(source: str | Path | TrainConfig, overrides: Iterable[str] = ()) -> TrainConfig:
+    """Load a shipped recipe by name, or a YAML file, and apply overrides such as `optimizer.lr=1e-3`."""
+    values = (
+        flatten(source.model_dump())
+        if isinstance(source, TrainConfig)
+        else read_values(source, shipped_configs())
+    )
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals:
+            raise InputError(f"Expected key=value, such as optimizer.lr=1e-3; got {override!r}")
+        as_written = is_text(key) and text != "null"
+        values[key] = text if as_written else typed(key, parse(text, f"The value of {key}"))
+    return _validate(values)
+
+
+def with_values(config: TrainConfig, values: Mapping[str, Any]) -> TrainConfig:
+    """Give a checked copy with these dotted keys changed."""
+    return _validate({**flatten(config.model_dump()), **values})
+
+
+def flatten(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """Turn sections into dotted keys."""
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        inner = flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+        for repeated in inner.keys() & flat.keys():
+            raise InputError(f"The config sets {repeated} twice")
+        flat |= inner
+    return flat
+
+
+def read_values(source: str | Path, shipped: Mapping[str, Path]) -> dict[str, Any]:
+    """Read a YAML file, or one of the shipped ones by name, into dotted keys."""
+    path = shipped.get(str(source), Path(source).expanduser())
+    if not path.is_file():
+        nearest = get_close_matches(str(source), shipped, n=1)
+        hint = f"Did you mean {nearest[0]}?" if nearest else f"Shipped: {', '.join(shipped)}"
+        raise InputError(f"No config file or shipped recipe is named {str(source)!r}. {hint}")
+    if path.stat().st_size > _MOST_BYTES:
+        raise InputError(f"{path} is too large for a config (over {_MOST_BYTES // 1024} KiB)")
+    values = parse(path.read_bytes(), str(path))
+    if not isinstance(values, dict):
+        raise InputError(f"{path} must hold `key: value` lines")
+    # A sweep lists a key's values under `vary`.
+    return {key: typed(key.removeprefix("vary."), value) for key, value in flatten(values).items()}
+
+
+def _validate(values: dict[str, Any]) -> TrainConfig:
+    if values.get("format_version", 1) != 1:
+        raise InputError(f"This config has format {values['format_version']!r}; upgrade timm-lipshift")
+    known = flatten(TrainConfig().model_dump())
+    nested: dict[str, Any] = {}
+    for key, value in values.items():
+        if key in known:
+            section, _, name = key.rpartition(".")
+            (nested.setdefault(section, {}) if section else nested)[name] = value
+        elif not (value is None and key in TrainConfig.model_fields):  # an empty section is fine
+            raise InputError(f"Unknown config key {key!r}. Did you mean {_nearest_key(key, known)}?")
+    try:
+        return TrainConfig.model_validate(nested)
+    except ValidationError as error:
+        raise InputError(f"Bad config: {'; '.join(_problems(error, known))}") from None
+
+
+def _nearest_key(key: str, known: Mapping[str, Any]) -> str:
+    key = {"learning_rate": "lr"}.get(key.rpartition(".")[2], key)
+    inside = [name for name in known if name.startswith(f"{key}.")]
+    by_last_part = {name.rpartition(".")[2]: name for name in known}
+    nearest = inside or get_close_matches(key, known, n=1, cutoff=0.8)
+    return (
+        nearest[0]
+        if nearest
+        else by_last_part[get_close_matches(key.rpartition(".")[2], by_last_part, n=1, cutoff=0)[0]]
+    )
+
+
+def _problems(error: ValidationError, known: Mapping[str, Any]) -> Iterator[str]:
+    for problem in error.errors():
+        place = [str(part) for part in problem["loc"]]
+        message = problem["msg"].removeprefix("Value error, ")
+        if place:
+            key = place[0] if place[0] in known else ".".join(place[:2])
+            message = f"{key} is {problem['input']!r}, but {message[0].lower()}{message[1:]}"
+        yield message
+
+
+@dataclass(frozen=True)
+class _Guess:
+    """A scalar that YAML takes for something other than text."""
+
+    text: str
+    value: Any
+
+    def __repr__(self) -> str:
+        return self.text
+
+
+class _Loader(yaml.SafeLoader):
+    """Keep each scalar's spelling, so that its key can say what it means.
+
+    YAML 1.1 guesses from the spelling alone: `0100` is 64, `1:30` is 90, a folder named `no` is false, and
+    `1e4` is text.
+    """
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        """PyYAML lets the last of two equal keys win in silence."""
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"{key.value!r} is set twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+    def construct_guess(self, node: yaml.ScalarNode) -> _Guess | str:
+        text = self.construct_scalar(node)
+        if ":" in text or node.tag.endswith("timestamp"):
+            return text
+        if re.fullmatch(r"[-+]?[0-9][0-9_]*", text):
+            return _Guess(text, int(text.replace("_", "")))
+        return _Guess(text, yaml.SafeLoader.yaml_constructors[node.tag](self, node))
+
+
+for _kind in ("bool", "int", "float", "timestamp"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", _Loader.construct_guess)
+
+
+def parse(text: str | bytes, what: str) -> Any:
+    """Give a document whose values must each pass through `typed`."""
+    try:
+        depth = 0
+        for event in yaml.parse(text, Loader=_Loader):
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if depth > _MOST_NESTING or isinstance(event, yaml.AliasEvent):
+                raise InputError(f"{what} uses YAML aliases, or nests deeper than {_MOST_NESTING} levels")
+        return yaml.load(text, Loader=_Loader)
+    except InputError:
+        raise
+    except yaml.reader.ReaderError:
+        raise InputError(f"{what} is not plain text; save it as UTF-8") from None
+    except (yaml.YAMLError, ValueError, LookupError) as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f", line {mark.line + 1}" if mark else ""
+        raise InputError(f"{what}{where} is not valid YAML: {getattr(error, 'problem', error)}") from None
+
+
+def typed(key: str, value: Any) -> Any:
+    """Keep text as it was written, and take any spelling of a whole number for a count."""
+    if isinstance(value, list):
+        return [typed(key, item) for item in value]
+    if not isinstance(value, _Guess | str):
+        return value
+    types, text = _types(key), str(value)
+    if str in types:
+        return text
+    if int in types:
+        with suppress(ArithmeticError):
+            number = Decimal(text)
+            if number.is_finite() and number.adjusted() < _MOST_DIGITS and number == int(number):
+                return int(number)
+    return value.value if isinstance(value, _Guess) else value
+
+
+def is_text(key: str) -> bool:
+    """Say whether a key of the config takes one piece of free text."""
+    return _types(key) & {str, list} == {str}
+
+
+def _types(key: str) -> set[Any]:
+    """Give every type in a dotted key's annotation. Keys that the config lacks hold text."""
+    annotation: Any = TrainConfig
+    for part in key.split("."):
+        field = getattr(annotation, "model_fields", {}).get(part)
+        annotation = field.annotation if field else str
+    return _types_in(annotation)
+
+
+def _types_in(annotation: Any) -> set[Any]:
+    own = get_origin(annotation) or annotation
+    return ({own} if isinstance(own, type) else set()).union(*map(_types_in, get_args(annotation)))

@@ -1,7 +1,11 @@
-"""The differentiable Lipschitz estimate that training descends. It is not a bound."""
+"""The differentiable Lipschitz estimate that training descends.
+
+Power iteration approaches a norm from below, so nothing here is a bound.
+"""
 
 import math
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
@@ -10,6 +14,7 @@ from typing import Any, TypeVar
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.func import functional_call
 
 from ..bounds.convolution import convolution_method, tap_angles
 from ..errors import InputError
@@ -17,14 +22,89 @@ from ..layers import BatchCenter, CenterNorm, LipschitzLayer, PatchConv
 from ..layers.base import Size
 from ..layers.container import Step, steps_of
 from ..models import CertifiedModel
-from ..models.inference import strict_inference
+from ..models.inference import strict_arithmetic, strict_inference
 from ..models.lipshift import Block, PatchEmbed, PatchMerge
-from .affine import is_affine, linear_part
-from .power_iteration import PowerIteration, SingularVectors, estimate_norms
+
+Operator = Callable[[Tensor], Tensor]
+
+# The gradient is shared among singular values in proportion to this power of them. Pressing on the largest
+# alone lets the next one grow unseen.
+_SHARPNESS = 20
 
 Formula = TypeVar("Formula", bound=Callable[..., Tensor])
 
 WARM_UP_ITERATIONS = 8
+
+_INPUT_SCALES, _TOLERANCE = (1.0, 100.0), 1e-3
+
+
+class SingularVectors(nn.Module):
+    """The leading singular vectors of a linear operator that changes a little at each step.
+
+    The operator acts on a batch. If `independent`, it applies another matrix to each item of the batch;
+    otherwise the same one, and the items span a subspace.
+    """
+
+    vectors: Tensor
+
+    def __init__(self, shape: tuple[int, ...], independent: bool = False) -> None:
+        super().__init__()
+        self.independent = independent
+        self.register_buffer("vectors", _normalized(torch.randn(shape)[None], independent)[0])
+
+
+class PowerIteration(SingularVectors):
+    def __init__(self, operator: Operator, shape: tuple[int, ...], independent: bool = False) -> None:
+        super().__init__(shape, independent)
+        self.operator = operator
+
+    def forward(self, iterations: int) -> Tensor:
+        return estimate_norms([self], lambda stack: self.operator(stack[0])[None], iterations)[0]
+
+
+def estimate_norms(tracked: Sequence[SingularVectors], operator: Operator, iterations: int) -> Tensor:
+    """Estimate several norms in the last of so many iterations. Only training mode keeps the progress.
+
+    The vectors have one shape, and `operator` takes them stacked.
+    """
+    buffers = [each.vectors for each in tracked]
+    vectors = torch.stack(buffers)  # a copy: DistributedDataParallel rewrites buffers in place
+    for _ in range(iterations):
+        with torch.enable_grad():
+            probe = vectors.requires_grad_()
+            images = operator(probe)
+            (pulled_back,) = torch.autograd.grad(images, probe, images.detach(), retain_graph=True)
+        # The faint copy revives vectors that the operator sends to zero.
+        vectors = _normalized(pulled_back.add(probe.detach(), alpha=1e-15), tracked[0].independent)
+    if tracked[0].training:
+        torch._foreach_copy_(buffers, vectors.unbind())
+    return _soft_largest(images.flatten(2).square().sum(2)).sqrt()
+
+
+def _normalized(stack: Tensor, independent: bool) -> Tensor:
+    """Gram-Schmidt, since QR takes a stack one matrix at a time on CUDA, and is missing on MPS."""
+    rows = _unit(stack.flatten(2))
+    for index in range(1, 1 if independent else rows.shape[1]):
+        earlier, row = rows[:, :index], rows[:, index : index + 1]
+        for _ in range(2):  # one pass leaves the rounding errors of a row that nearly repeats another
+            row = torch.baddbmm(row, row @ earlier.mT, earlier, alpha=-1)
+        rows[:, index : index + 1] = _unit(row)
+    return rows.view(stack.shape)
+
+
+def _unit(rows: Tensor) -> Tensor:
+    rows = rows / rows.abs().amax(2, keepdim=True).clamp_min(1e-37)
+    return rows / rows.norm(dim=2, keepdim=True).clamp_min(0.5)
+
+
+def _soft_largest(squares: Tensor) -> Tensor:
+    """Each row's largest in value, with a gradient that reaches its rivals too."""
+    squares = squares + 1e-30
+    if squares.shape[1] == 1:
+        return squares[:, 0]
+    fixed = squares.detach()
+    blend = ((fixed.log() * (_SHARPNESS / 2)).softmax(1) * squares).sum(1)
+    return blend * (fixed.amax(1) / blend.detach())
 
 
 @dataclass(frozen=True)
@@ -122,6 +202,54 @@ class _Chain(nn.Module):
                 f"affine map that their gradients pass through. Give it one with @register_estimate({kind}), "
                 "from timm_lipshift.training"
             )
+
+
+class _Branches:
+    """The linear parts of blocks that have one width and one map, as one operator on stacks."""
+
+    def __init__(self, channels: int, height: int, width: int, like: Tensor) -> None:
+        self.size, self.rotations = (channels, height, width), None
+        self.blocks, self.tracked = list[Block](), list[SingularVectors]()
+        if convolution_method(channels, height, width) != "banded":
+            angles = tap_angles(height + 1, width + 1)
+            cos, sin = angles.cos(), angles.sin()
+            rotations = torch.stack([torch.stack([cos, -sin], 1), torch.stack([sin, cos], 1)], 1)
+            self.rotations = rotations.to(like.dtype)
+
+    def add(self, block: Block, vectors: int) -> SingularVectors:
+        self.blocks.append(block)
+        self.tracked.append(
+            SingularVectors((min(vectors, math.prod(self.size)), *self.size))
+            if self.rotations is None
+            else SingularVectors((len(self.rotations), self.size[0], 2, 1), independent=True)
+        )
+        return self.tracked[-1]
+
+    def norms(self, iterations: int) -> Tensor:
+        channels = self.size[0]
+        gain, kernel, conv_scale, scale = (
+            torch.stack([block.get_parameter(name) for block in self.blocks])
+            for name in ("norm.weight", "conv.weight", "conv.scale", "scale")
+        )
+        gain = gain[:, None, :, None, None] * (channels / (channels - 1))
+        pair_scale = torch.maximum(*scale.abs().chunk(2, 1)).repeat(1, 2)
+
+        def operator(x: Tensor) -> Tensor:
+            """One product with the stored kernels: fusing them would cost many passes over the weights."""
+            centred = (x - x.mean(2, keepdim=True)) * gain
+            mixed = kernel.flatten(2) @ self._patches(centred).transpose(1, 2).flatten(2)
+            y = torch.addcmul(centred.transpose(1, 2).flatten(2), conv_scale[:, :, None], mixed)
+            return (y * pair_scale[:, :, None]).unflatten(2, (x.shape[1], -1)).transpose(1, 2)
+
+        return estimate_norms(self.tracked, operator, iterations)
+
+    def _patches(self, x: Tensor) -> Tensor:
+        """Give [blocks, items, channels x taps, positions]."""
+        if self.rotations is None:
+            return F.unfold(x.flatten(0, 1), 3, padding=1).unflatten(0, x.shape[:2])
+        self.rotations = self.rotations.to(x)
+        # Each item is one frequency's real and imaginary parts. Moving by a tap rotates the two.
+        return torch.einsum("bfci,foit->bfcto", x[..., 0], self.rotations).flatten(2, 3)
 
 
 class _Formula(nn.Module):
@@ -228,49 +356,41 @@ def _first_weight(model: CertifiedModel) -> Tensor:
     return next(model.parameters())
 
 
-class _Branches:
-    """The linear parts of blocks that have one width and one map, as one operator on stacks."""
+def linear_part(layer: nn.Module, x: Tensor) -> Tensor:
+    with in_eval_mode(layer):
+        y = layer(torch.cat([x, torch.zeros_like(x[:1])]))
+    return y[:-1] - y[-1:]
 
-    def __init__(self, channels: int, height: int, width: int, like: Tensor) -> None:
-        self.size, self.rotations = (channels, height, width), None
-        self.blocks, self.tracked = list[Block](), list[SingularVectors]()
-        if convolution_method(channels, height, width) != "banded":
-            angles = tap_angles(height + 1, width + 1)
-            cos, sin = angles.cos(), angles.sin()
-            rotations = torch.stack([torch.stack([cos, -sin], 1), torch.stack([sin, cos], 1)], 1)
-            self.rotations = rotations.to(like.dtype)
 
-    def add(self, block: Block, vectors: int) -> SingularVectors:
-        self.blocks.append(block)
-        self.tracked.append(
-            SingularVectors((min(vectors, math.prod(self.size)), *self.size))
-            if self.rotations is None
-            else SingularVectors((len(self.rotations), self.size[0], 2, 1), independent=True)
-        )
-        return self.tracked[-1]
+def is_affine(layer: nn.Module, zeros: Tensor) -> bool:
+    """Say whether the layer is affine in eval mode, with gradients for its weights. `zeros` is one input."""
+    generator = torch.Generator().manual_seed(0)
 
-    def norms(self, iterations: int) -> Tensor:
-        channels = self.size[0]
-        gain, kernel, conv_scale, scale = (
-            torch.stack([block.get_parameter(name) for block in self.blocks])
-            for name in ("norm.weight", "conv.weight", "conv.scale", "scale")
-        )
-        gain = gain[:, None, :, None, None] * (channels / (channels - 1))
-        pair_scale = torch.maximum(*scale.abs().chunk(2, 1)).repeat(1, 2)
+    def noise(like: Tensor) -> Tensor:
+        return torch.randn(like.shape, generator=generator, device="cpu").to(like)
 
-        def operator(x: Tensor) -> Tensor:
-            """One product with the stored kernels: fusing them would cost many passes over the weights."""
-            centred = (x - x.mean(2, keepdim=True)) * gain
-            mixed = kernel.flatten(2) @ self._patches(centred).transpose(1, 2).flatten(2)
-            y = torch.addcmul(centred.transpose(1, 2).flatten(2), conv_scale[:, :, None], mixed)
-            return (y * pair_scale[:, :, None]).unflatten(2, (x.shape[1], -1)).transpose(1, 2)
+    with in_eval_mode(layer), strict_arithmetic(zeros.device):
+        # A branch that starts at scale zero would hide its activation.
+        moved = {name: weight + 0.1 * noise(weight) for name, weight in layer.named_parameters()}
+        for scale in _INPUT_SCALES:
+            first, second = scale * noise(zeros), scale * noise(zeros)
+            y = functional_call(layer, moved, torch.cat([first, second, first + second, zeros]))
+            if not (y[0] + y[1] - y[2] - y[3]).norm() <= _TOLERANCE * y.norm():
+                return False
+        with torch.enable_grad():
+            return layer(zeros).requires_grad or not any(
+                weight.requires_grad for weight in layer.parameters()
+            )
 
-        return estimate_norms(self.tracked, operator, iterations)
 
-    def _patches(self, x: Tensor) -> Tensor:
-        """Give [blocks, items, channels x taps, positions]."""
-        if self.rotations is None:
-            return F.unfold(x.flatten(0, 1), 3, padding=1).unflatten(0, x.shape[:2])
-        self.rotations = self.rotations.to(x)
-        # Each item is one frequency's real and imaginary parts. Moving by a tap rotates the two.
-        return torch.einsum("bfci,foit->bfcto", x[..., 0], self.rotations).flatten(2, 3)
+@contextmanager
+def in_eval_mode(layer: nn.Module) -> Iterator[None]:
+    """Through `train`, in which a layer may work out the weights of eval mode."""
+    modes = [(part, part.training) for part in layer.modules()]
+    layer.eval()
+    try:
+        yield
+    finally:
+        layer.train(modes[0][1])
+        for part, mode in modes:
+            part.training = mode

@@ -1,4 +1,4 @@
-"""The training loop."""
+"""The training loop, and its schedules."""
 
 import math
 import sys
@@ -18,17 +18,14 @@ from ..data.augmentation import Draw, augmented
 from ..data.memory import sent_to
 from ..errors import DivergenceError
 from ..models import CertifiedModel
-from . import checkpoint, health, kernel, runtime
-from .checkpoint import Progress
-from .config import TrainConfig
-from .cuda_graph import Replayed
-from .objective import Objective
+from . import checkpoint, kernel, runtime
+from .checkpoint import Progress, Stopped, stopping_later
+from .config import OptimizerConfig, TrainConfig
+from .distributed import WholeBatch, World
+from .losses import Objective
 from .optimizer import create_optimizer
-from .schedules import eps_share, lr_share
-from .stopping import Stopped, stopping_later
-from .team import Team
-from .validation import describe, tracker_values, validate
-from .whole_batch import WholeBatch
+from .runtime import CudaGraphed
+from .validation import describe, lower_rates, tracker_values, training_warnings, validate
 
 # Unless the config names an interval: this often, but for no more than this share of the time.
 _SAVE_SECONDS, _SAVE_SHARE = 30.0, 0.02
@@ -49,11 +46,11 @@ class Trainer:
     ) -> None:
         self.config, self.splits, self.progress, self.output = config, splits, progress, output
         self.notes: list[str] = []
-        self.team = team = Team()
+        self.world = world = World()
         self.accelerator = accelerator = runtime.start(config, progress.choices, output)
         # A part of the batch must hold the same images whatever the number of processes, so with
-        # accumulation each process draws the whole batch, and `_parts` deals it.
-        self._dealers = team.size if config.accumulation > 1 else 1
+        # accumulation each process draws the whole batch, and `_parts` takes its shard.
+        self._shards = world.size if config.accumulation > 1 else 1
         self.batches = Batches(
             splits.train,
             batch_size=config.batch_size,
@@ -67,12 +64,12 @@ class Trainer:
             generated=generated,
             generated_ratio=config.data.generated_ratio,
             device=accelerator.device,
-            rank=team.rank // self._dealers,
-            world_size=team.size // self._dealers,
+            rank=world.rank // self._shards,
+            world_size=world.size // self._shards,
         )
         self.total_steps = min(config.epochs * self.batches.steps_per_epoch, config.max_steps or sys.maxsize)
         self.objective = Objective(model.to(accelerator.device), config)
-        self._whole_batch = WholeBatch(model, team)
+        self._whole_batch = WholeBatch(model, world)
         dtype = torch.bfloat16 if progress.choices["precision"] == "bf16" else torch.float32
         scales = progress.origin.get("scales", {}) if progress.origin else {}
         optimizer = create_optimizer(model, config.optimizer, direction_dtype=dtype, scales=scales)
@@ -87,7 +84,7 @@ class Trainer:
         if progress.step < self.total_steps:
             self._speed_up(dtype)
         self.prepared, self.optimizer = accelerator.prepare(self.objective, optimizer)
-        if team.size > 2:
+        if world.size > 2:
             # DDP regroups the gradients after its first pass, which changes the order of sums of three
             # or more. A dry pass lets a resumed run add as the unbroken one does.
             with self._whole_batch.applied(), runtime.dry_run(self.objective):
@@ -103,7 +100,7 @@ class Trainer:
         return self.average.module if self.average else self.objective.model  # type: ignore[return-value]
 
     def fit(self) -> None:
-        progress, total, quiet = self.progress, self.total_steps, not self.team.is_main
+        progress, total, quiet = self.progress, self.total_steps, not self.world.is_main
         interval = 0.5 if sys.stderr.isatty() else 30
         bar = tqdm(total=total, initial=progress.step, unit="step", disable=quiet, mininterval=interval)
         between_validations = self.config.validate_every * self.batches.steps_per_epoch
@@ -116,7 +113,7 @@ class Trainer:
                 if progress.step % between_validations == 0 or progress.step == total:
                     self._checkpoint(ends_epoch=True)
                 # A signal may reach one process only, and their clocks differ.
-                signal, due = self.team.highest(stop.signal, self._save_is_due())
+                signal, due = self.world.highest(stop.signal, self._save_is_due())
                 if (signal or due) and self._saved_step != progress.step:
                     self._checkpoint(ends_epoch=False)
                 if signal:
@@ -135,7 +132,7 @@ class Trainer:
         mild = self.total_steps - step <= config.data.mild_finish * self.total_steps
         loss = self._update(*schedule, *self.batches.draw(step, mild))
         if self.average and not self.optimizer.step_was_skipped:
-            _follow(self.average, self.objective.model, config.optimizer.average_decay)
+            _update_average(self.average, self.objective.model, config.optimizer.average_decay)
         return loss
 
     def _update_eagerly(self, eps: Tensor | float, rate: Tensor | float, *draw: Any) -> Tensor:
@@ -157,13 +154,13 @@ class Trainer:
 
     def _speed_up(self, dtype: torch.dtype) -> None:
         """Take each faster path that the run asks for and that every process has, and record which."""
-        choices, team, objective = self.progress.choices, self.team, self.objective
+        choices, world, objective = self.progress.choices, self.world, self.objective
         device = self.accelerator.device.type
         if choices["compile"]:
             trial = self._parts(self.batches.draw(0))[0][0]
             with self._whole_batch.applied():
                 compiled = runtime.compiled_or_eager(objective.model, trial, self.accelerator)
-            choices["compile"] = all(team.gather(compiled is not None))
+            choices["compile"] = all(world.gather(compiled is not None))
             if compiled and choices["compile"]:
                 objective.features = compiled
             if choices["compile"] and device == "cuda":  # where many small operations cost most
@@ -172,14 +169,14 @@ class Trainer:
         if choices.get("kernel"):
             applies = device == "cpu" and not choices["compile"]
             fused = kernel.fused_features(objective.model, dtype) if applies else None
-            choices["kernel"] = all(team.gather(fused is not None))
+            choices["kernel"] = all(world.gather(fused is not None))
             if fused and choices["kernel"]:
                 objective.features = fused
         # Loss scaling asks the host at each step, and DDP's buckets are not made for capture.
-        can_capture = device == "cuda" and team.size == 1 and not self.accelerator.scaler
+        can_capture = device == "cuda" and world.size == 1 and not self.accelerator.scaler
         choices["graph"] = self.config.runtime.graph and can_capture
         if choices["graph"]:
-            self._update = Replayed(self._update_eagerly)
+            self._update = CudaGraphed(self._update_eagerly)
 
     def save(self) -> None:
         started, scaler = time.monotonic(), self.accelerator.scaler
@@ -191,14 +188,14 @@ class Trainer:
     def _parts(self, draw: Draw) -> list[tuple[Tensor, Tensor]]:
         """Split a batch by stride, so that each part mixes real and generated images alike."""
         images, labels, count = self._augmented(draw), draw.labels, self.config.accumulation
-        first, layout = count * (self.team.rank % self._dealers), torch.channels_last
-        strides = [slice(first + part, None, count * self._dealers) for part in range(count)]
+        first, layout = count * (self.world.rank % self._shards), torch.channels_last
+        strides = [slice(first + part, None, count * self._shards) for part in range(count)]
         return [(images[rows].contiguous(memory_format=layout), labels[rows]) for rows in strides]
 
     def _save_is_due(self) -> bool:
         interval = self.config.checkpoint_seconds
         interval = max(_SAVE_SECONDS, self._save_took / _SAVE_SHARE) if interval is None else interval
-        return self.team.is_main and time.monotonic() - self._saved_at >= interval
+        return self.world.is_main and time.monotonic() - self._saved_at >= interval
 
     def _checkpoint(self, ends_epoch: bool) -> None:
         progress, per_epoch = self.progress, self.batches.steps_per_epoch
@@ -207,18 +204,18 @@ class Trainer:
         progress.seconds += time.monotonic() - self._clock
         progress.loss_sum = 0.0 if ends_epoch else loss_sum
         self._loss_sum.fill_(progress.loss_sum)
-        with self.team.together():
+        with self.world.together():
             tensors = self.state.state_dict().values()
             if not (math.isfinite(loss_sum) and all(tensor.isfinite().all() for tensor in tensors)):
                 raise DivergenceError(
                     f"Training diverged in epoch {epoch}: the loss or the weights are no longer finite. "
                     f"The checkpoint of step {self._saved_step:,} is kept. Start a new run with "
-                    f"{health.lower_rates(self.config)}, or in runtime.precision=fp32"
+                    f"{lower_rates(self.config)}, or in runtime.precision=fp32"
                 )
-            if self.team.is_main and ends_epoch:
+            if self.world.is_main and ends_epoch:
                 validated = progress.history[-1]["epoch"] if progress.history else 0
                 self._end_epoch(epoch, loss_sum / (progress.step - validated * per_epoch))
-            elif self.team.is_main:
+            elif self.world.is_main:
                 self.save()
         self._saved_step, self._clock = progress.step, time.monotonic()
 
@@ -229,7 +226,7 @@ class Trainer:
         figures = {"epoch": epoch, "seconds": progress.seconds, "loss": loss}
         figures |= validate(self.model, self.objective.estimate, self.splits.validation, config, prove)
         progress.history.append(figures)
-        found = health.symptoms(progress.history, progress.step, self.total_steps, self.splits, config)
+        found = training_warnings(progress.history, progress.step, self.total_steps, self.splits, config)
         news = {kind: text for kind, text in found.items() if kind not in progress.warnings}
         # The results keep only the trouble that the run ended in.
         progress.warnings = found if progress.step == self.total_steps else progress.warnings | news
@@ -240,7 +237,7 @@ class Trainer:
 
 
 @torch.no_grad()
-def _follow(average: AveragedModel, model: nn.Module, decay: float) -> None:
+def _update_average(average: AveragedModel, model: nn.Module, decay: float) -> None:
     """`update_parameters` would wait for the device, to send it the count."""
     averaged, live = ([*each.parameters(), *each.buffers()] for each in (average.module, model))
     torch._foreach_lerp_(averaged, live, 1 - decay if average.n_averaged else 1.0)
@@ -254,3 +251,15 @@ def _seed_dropout(seed: int, device: torch.device) -> None:
         torch.mps.manual_seed(seed)
     else:
         torch.default_generator.manual_seed(seed)
+
+
+def eps_share(progress: float, ramp: float) -> float:
+    """Rise from 0 to 1 over the first `ramp` of the run. At 2/3 this is the paper's `min(3t / 2T, 1)`."""
+    return min(progress / ramp, 1.0) if ramp else 1.0
+
+
+def lr_share(progress: float, config: OptimizerConfig) -> float:
+    """Stay at 1 for `hold`, then fall to `final_lr_share`. `progress` is the share of the run done."""
+    fallen = max(progress - config.hold, 0.0) / (1 - config.hold)
+    height = (1 + math.cos(math.pi * fallen)) / 2 if config.schedule == "cosine" else 1 - fallen
+    return config.final_lr_share + (1 - config.final_lr_share) * height

@@ -14,9 +14,7 @@ from ..networks import CertifiableNetwork
 from ..networks.graph import Constant, Graph, leaves
 from ..networks.recording import _Memory, _Recorder, _Traced
 from ..networks.rules import Steps
-from .affine import in_eval_mode
-from .estimate import WARM_UP_ITERATIONS, MarginRows
-from .power_iteration import SingularVectors, estimate_norms
+from .estimate import WARM_UP_ITERATIONS, MarginRows, SingularVectors, estimate_norms, in_eval_mode
 
 _LARGEST = 1e18  # its square must stay finite
 

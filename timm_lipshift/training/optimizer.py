@@ -1,5 +1,6 @@
-"""AdamW, and steps that keep chosen matrices orthogonal."""
+"""AdamW, steps that keep chosen matrices orthogonal, and the rates that suit a model's weights."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from functools import partial
@@ -7,18 +8,19 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..errors import InputError
 from ..layers import CenterNorm, NormalizedHead, NormalizedLinear, PatchConv
 from ..layers.audit import is_built_in
+from ..models import CertifiedModel
 from ..models.inference import strict_arithmetic
-from ..models.lipshift import Block
-from .config import OptimizerConfig, TrainConfig
-from .config_files import flatten, with_values
-from .cuda_graph import is_capturing, side_by_side
-from .scales import weight_scales
-from .trainable import is_orthogonal, is_trained, unwrapped
+from ..models.lipshift import Block, PatchEmbed, PatchMerge
+from ..models.placement import has_placed_gain
+from ..networks import CertifiableNetwork
+from .config import OptimizerConfig, TrainConfig, flatten, with_values
+from .runtime import is_capturing, side_by_side
 
 # Muon's quintic (Jordan et al. 2024): it lifts small singular values fast, to between 0.7 and 1.2.
 _QUINTIC = (3.4445, -4.7750, 2.0315)
@@ -36,6 +38,9 @@ _DEFAULT_RATES = {
 }
 _NEW_HEAD_LR = 1e-3
 _GRADIENT_HOOKS = WeakIdKeyDictionary()
+
+# float16 rounding moves a singular value by about 1e-3. Orthogonal steps repair this much in a few steps.
+_ORTHOGONAL_WITHIN = 0.02
 
 
 class OrthogonalAdamW(torch.optim.AdamW):
@@ -237,3 +242,68 @@ def _hook_gradient(weight: Tensor, scale: float, keeps_zeros: bool) -> None:
 def _where_in_use(weight: Tensor, scale: float, gradient: Tensor) -> Tensor:
     """A placed model's quick proof, and its small allowance for rounding, rest on its exact zeros."""
     return (gradient * scale).masked_fill_(weight == 0, 0)
+
+
+def unwrapped(model: nn.Module) -> CertifiedModel:
+    """Look through `torch.compile` and the wrappers for several devices."""
+    if isinstance(model, DataParallel | DistributedDataParallel):
+        return unwrapped(model.module)
+    if isinstance(inner := getattr(model, "_orig_mod", None), nn.Module):
+        return unwrapped(inner)
+    if not isinstance(model, CertifiedModel):
+        raise InputError(
+            f"A {type(model).__name__} has no proven bound to train for. Give one of our models, or "
+            "wrap a network with timm_lipshift.certifiable"
+        )
+    if isinstance(model, CertifiableNetwork):
+        if not any(weight.requires_grad for weight in model.parameters()):
+            raise InputError("This network has no weights to train: none requires a gradient")
+    elif not isinstance(model.head.fc, NormalizedLinear):
+        raise InputError("This model has no classifier to train: build it with num_classes of 2 or more")
+    return model
+
+
+def is_trained(model: nn.Module) -> bool:
+    """The biases of this package's layers all start at zero."""
+    biases = (getattr(layer, "bias", None) for layer in model.modules() if is_built_in(layer))
+    return any(bias is not None and bias.any() for bias in biases)
+
+
+def is_orthogonal(model: nn.Module) -> bool:
+    matrices = (layer.weight.flatten(1) for layer in model.modules() if isinstance(layer, PatchConv))
+    return all(
+        (torch.linalg.svdvals(matrix.detach().cpu().float()) - 1).abs().max() <= _ORTHOGONAL_WITHIN
+        for matrix in matrices
+    )
+
+
+@torch.no_grad()
+def weight_scales(model: CertifiedModel) -> dict[str, float]:
+    """Give a power of two for each weight that is not on the scale of 1, if the model was placed.
+
+    A placed model's weights span 2^-48 to 2^12, which Adam's even steps would wreck.
+    """
+    scales: dict[str, float] = {}
+    activations, is_placed = 1.0, False
+    for name, layer in model.named_modules():
+        if isinstance(layer, Block):
+            gain = _power_of_two(1 + layer.scale.abs())
+            scales |= {f"{name}.norm.bias": activations, f"{name}.conv.bias": activations}
+            scales[f"{name}.scale"], activations = gain, activations * gain
+            if has_placed_gain(layer.scale):
+                scales[f"{name}.conv.weight"], is_placed = _entry_of_a_unit_row(layer.conv.weight), True
+        elif isinstance(layer, PatchEmbed | PatchMerge) or (isinstance(layer, NormalizedHead) and is_placed):
+            gain = _power_of_two(layer.get_parameter("norm.weight").abs())
+            activations *= gain
+            scales |= {f"{name}.norm.weight": gain, f"{name}.norm.bias": activations}
+            if not isinstance(layer, NormalizedHead):
+                scales[f"{name}.conv.weight"] = _entry_of_a_unit_row(layer.conv.weight)
+    return scales if is_placed else {}
+
+
+def _power_of_two(magnitudes: Tensor) -> float:
+    return 2.0 ** round(math.log2(float(magnitudes.max()) or 1))
+
+
+def _entry_of_a_unit_row(kernel: Tensor) -> float:
+    return 2.0 ** -round(math.log2(kernel[0].numel()) / 2)

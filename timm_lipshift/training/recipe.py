@@ -1,21 +1,21 @@
 """Choose the settings that the user left open, from the images, the starting weights and the hardware."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 
-from ..data import ImageSet, Splits
-from ..data.sources import NAMES
+from ..data import ImageSet, Splits, load_splits
+from ..data.sources import NAMES, list_source
+from ..data.splits import DEFAULT_SEED, plan_splits
 from ..models import LipShiFT, LipShiFTv2
 from ..models.shipped import BACKBONE
-from . import runtime, start
-from .config import ModelConfig, TrainConfig
-from .config_files import flatten, with_values
-from .images import count_training_images, read_splits
-from .start import Source
+from . import finetune as start
+from . import runtime
+from .config import DataConfig, ModelConfig, TrainConfig, flatten, with_values
+from .finetune import Source
 
 _LONGEST_SIDE = {"cpu": 64, "cuda": 128}
 _IMAGES_TO_SEE = {"cpu": 500_000, "cuda": 5_000_000}
@@ -174,3 +174,80 @@ def as_before(config: TrainConfig, keep: Collection[str], earlier: dict[str, Any
     """A resumed run takes the choices that it was started with."""
     own = flatten(config.model_dump())
     return with_values(TrainConfig.model_validate(earlier), {key: own[key] for key in keep if key in own})
+
+
+def read_splits(
+    data: DataConfig, trained_size: Sequence[int] | None = None, max_side: int | None = None
+) -> Splits:
+    """`trained_size` is a starting model's (channels, height, width); `data.img_size` overrides its sides."""
+    sides = data.img_size or (trained_size[1:] if trained_size else None)
+    # The split ignores the run's seed, so that runs are compared on the same images.
+    return load_splits(
+        data.source,
+        validation_fraction=data.validation_fraction,
+        img_size=(sides[0], sides[1]) if sides else None,
+        channels=trained_size[0] if trained_size else None,
+        skip_corrupt=data.skip_corrupt,
+        max_side=max_side,
+        labels=data.labels,
+        value_range=data.value_range,
+    )
+
+
+def with_inherited_range(config: TrainConfig, inherited: Sequence[float] | None) -> TrainConfig:
+    """A range is stated once: a run that gives none takes its starting model's, or its checkpoint's."""
+    if config.data.value_range or not inherited:
+        return config
+    return with_values(config, {"data.value_range": list(inherited)})
+
+
+def count_training_images(data: DataConfig) -> int:
+    """Count them before any are cut for validation, and without decoding them."""
+    found = list_source(data.source, allow_missing=data.skip_corrupt, labels=data.labels)
+    return len(plan_splits(found, data.source, 0.0, DEFAULT_SEED).selections[0].rows)
+
+
+# Real labels are the surer ones, so they keep an eighth of each batch.
+_TAUGHT_MOST_RATIO = 7
+_TAUGHT_PASSES = {"cpu": 24, "cuda": 60}
+_TAUGHT_IMAGES_TO_SEE = {"cpu": 200_000, "cuda": 10_000_000}
+_TAUGHT_FORWARD_FLOPS = {"cpu": 6e13, "cuda": 2e16}
+_TAUGHT_LARGEST_BATCH = {"cpu": 256, "cuda": 512}
+_TAUGHT_STEPS_A_PASS = 64
+
+
+def refit_for_teacher(
+    config: TrainConfig, keep: Collection[str], real: int, extra: int, flops: int, processes: int
+) -> tuple[TrainConfig, tuple[str, ...]]:
+    """Refit the open settings once a teacher has added images. Give the config, and notes for the user.
+
+    An epoch is a pass over the real images, so a few hundred of those would leave most extra ones unseen.
+    `flops` is the model's forward pass for one image.
+    """
+    device = "cuda" if runtime.device_type() == "cuda" else "cpu"
+    chosen: dict[str, Any] = {}
+
+    def settle(key: str, value: float, given: float) -> Any:
+        return given if key in keep else chosen.setdefault(key, value)
+
+    parts = processes * config.accumulation
+    wanted = min(
+        2 ** max(round(math.log2((real + extra) / _TAUGHT_STEPS_A_PASS)), 0), _TAUGHT_LARGEST_BATCH[device]
+    )
+    batch = settle("batch_size", max(math.ceil(wanted / parts) * parts, config.batch_size), config.batch_size)
+    others = max(batch - 1, 1)  # a batch must hold an image of each kind
+    ratio = math.ceil(100 * min(max(extra / real, 1 / others), _TAUGHT_MOST_RATIO, others)) / 100
+    ratio = settle("data.generated_ratio", ratio, config.data.generated_ratio)
+    images = min(
+        _TAUGHT_PASSES[device] * (real + extra),
+        _TAUGHT_IMAGES_TO_SEE[device],
+        _TAUGHT_FORWARD_FLOPS[device] / flops,
+    )
+    images = max(images, config.epochs * real)  # never less training than without them
+    an_epoch = batch * math.ceil(real / max(round(batch / (1 + ratio)), 1))
+    epochs = settle("epochs", max(round(images / an_epoch), 1), config.epochs)
+    if config.prove_every:
+        settle("prove_every", math.ceil(epochs / 10), config.prove_every)
+    settings = " ".join(f"{key}={value}" for key, value in chosen.items())
+    note = f"With the extra images, these apply instead:\n  {settings}"
+    return with_values(config, chosen), (note,) if chosen else ()

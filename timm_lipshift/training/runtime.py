@@ -1,14 +1,16 @@
-"""Fit a run to its hardware: processes, threads, precision and compilation."""
+"""Fit a run to its hardware: device, threads, precision, compilation and CUDA graphs."""
 
 import ctypes
+import gc
 import logging
 import os
 import platform
 import warnings
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Literal, NotRequired, TypedDict
+from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
 
 import psutil
 import torch
@@ -28,6 +30,9 @@ Precision = Literal["fp32", "bf16", "fp16"]
 _FLOPS_WORTH_COMPILING = {"cpu": 1.5e13, "cuda": 1e15}
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
+# Optimiser state, workspaces and compiled kernels all appear on first use, which a graph cannot hold.
+_EAGER_CALLS = 2
+
 
 class Choices(TypedDict):
     """What `auto` came to. A checkpoint records it, so that a resumed run computes the same way."""
@@ -38,23 +43,6 @@ class Choices(TypedDict):
     threads: int
     kernel: NotRequired[bool]
     graph: NotRequired[bool]
-
-
-def device_type() -> str:
-    if _launcher_says_cpu():
-        return "cpu"
-    if torch.cuda.is_available():
-        return "cuda"
-    # MPS has no backend for several processes.
-    return "mps" if torch.backends.mps.is_available() and os.environ.get("WORLD_SIZE", "1") == "1" else "cpu"
-
-
-def device_name(device: torch.device) -> str:
-    return f"cuda ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else device.type
-
-
-def precision_of(config: TrainConfig) -> Precision:
-    return best_precision(device_type()) if config.runtime.precision == "auto" else config.runtime.precision
 
 
 def choose(config: TrainConfig, model: CertifiedModel, images_to_see: int) -> Choices:
@@ -75,6 +63,55 @@ def choose(config: TrainConfig, model: CertifiedModel, images_to_see: int) -> Ch
         threads=wish.threads or _threads(),
         kernel=wish.kernel and device == "cpu",
     )
+
+
+def device_type() -> str:
+    if _launcher_says_cpu():
+        return "cpu"
+    if torch.cuda.is_available():
+        return "cuda"
+    # MPS has no backend for several processes.
+    return "mps" if torch.backends.mps.is_available() and os.environ.get("WORLD_SIZE", "1") == "1" else "cpu"
+
+
+def _launcher_says_cpu() -> bool:
+    return os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true")
+
+
+def device_name(device: torch.device) -> str:
+    return f"cuda ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else device.type
+
+
+def precision_of(config: TrainConfig) -> Precision:
+    return best_precision(device_type()) if config.runtime.precision == "auto" else config.runtime.precision
+
+
+def best_precision(device: str) -> Precision:
+    launched_with = os.environ.get("ACCELERATE_MIXED_PRECISION")
+    if launched_with in ("bf16", "fp16"):
+        return "bf16" if launched_with == "bf16" else "fp16"
+    if device == "cuda":
+        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
+    return "bf16" if device == "cpu" and torch.cpu._is_avx512_bf16_supported() else "fp32"
+
+
+def _threads() -> int:
+    """`accelerate launch` sets OMP_NUM_THREADS=1 unasked, which would leave all other cores idle."""
+    if "ACCELERATE_MIXED_PRECISION" not in os.environ or os.environ.get("OMP_NUM_THREADS") != "1":
+        return torch.get_num_threads()
+    cores = psutil.cpu_count(logical=False) or 1
+    if hasattr(os, "sched_getaffinity"):
+        cores = min(cores, len(os.sched_getaffinity(0)))
+    return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+
+
+def forward_flops(model: CertifiedModel) -> int:
+    """Count the matrix arithmetic of one image's forward pass."""
+    x, training = next(model.parameters()).new_zeros(1, model.in_chans, *model.img_size), model.training
+    with torch.no_grad(), FlopCounterMode(display=False) as counter:
+        model.eval()(x)
+    model.train(training)
+    return counter.get_total_flops()
 
 
 def check_trackers(config: TrainConfig) -> None:
@@ -118,31 +155,6 @@ def start(config: TrainConfig, choices: Choices, output: Path) -> Accelerator:
     return accelerator
 
 
-def forward_flops(model: CertifiedModel) -> int:
-    """Count the matrix arithmetic of one image's forward pass."""
-    x, training = next(model.parameters()).new_zeros(1, model.in_chans, *model.img_size), model.training
-    with torch.no_grad(), FlopCounterMode(display=False) as counter:
-        model.eval()(x)
-    model.train(training)
-    return counter.get_total_flops()
-
-
-def compiled_or_eager(
-    model: CertifiedModel, trial: Tensor, accelerator: Accelerator
-) -> Callable[..., Tensor] | None:
-    """Compile the features' forward and backward passes, or give None where that fails."""
-    compiled = torch.compile(model.forward_features, dynamic=False)
-    try:
-        with dry_run(model):
-            with accelerator.autocast():
-                features = compiled(trial)
-            features.float().mean().backward()
-    except Exception as error:  # a missing compiler shows up as any of several errors
-        logging.getLogger(__name__).info("Training without torch.compile: %s", error)
-        return None
-    return compiled
-
-
 @contextmanager
 def deterministic(enabled: bool) -> Iterator[None]:
     if not enabled or torch.are_deterministic_algorithms_enabled():
@@ -163,6 +175,22 @@ def keep_freed_memory() -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
+def compiled_or_eager(
+    model: CertifiedModel, trial: Tensor, accelerator: Accelerator
+) -> Callable[..., Tensor] | None:
+    """Compile the features' forward and backward passes, or give None where that fails."""
+    compiled = torch.compile(model.forward_features, dynamic=False)
+    try:
+        with dry_run(model):
+            with accelerator.autocast():
+                features = compiled(trial)
+            features.float().mean().backward()
+    except Exception as error:  # a missing compiler shows up as any of several errors
+        logging.getLogger(__name__).info("Training without torch.compile: %s", error)
+        return None
+    return compiled
+
+
 @contextmanager
 def dry_run(model: nn.Module) -> Iterator[None]:
     """Undo what a forward and a backward pass leave behind."""
@@ -175,24 +203,68 @@ def dry_run(model: nn.Module) -> Iterator[None]:
             buffer.copy_(saved)
 
 
-def best_precision(device: str) -> Precision:
-    launched_with = os.environ.get("ACCELERATE_MIXED_PRECISION")
-    if launched_with in ("bf16", "fp16"):
-        return "bf16" if launched_with == "bf16" else "fp16"
-    if device == "cuda":
-        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
-    return "bf16" if device == "cpu" and torch.cpu._is_avx512_bf16_supported() else "fp32"
+class _Capture(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    inputs: list[Any]
+    output: Tensor
 
 
-def _launcher_says_cpu() -> bool:
-    return os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true")
+class CudaGraphed:
+    """Call a function of CUDA tensors and Nones, which never waits for the device, through graphs of it.
+
+    At our sizes launches, not arithmetic, set an eager step's speed.
+    Each call takes effect once. Shapes must stay the same, and each pattern of Nones gets its own graph.
+    """
+
+    def __init__(self, function: Callable[..., Tensor]) -> None:
+        self._function, self._stream = function, torch.cuda.Stream()
+        self._calls = Counter[tuple[bool, ...]]()
+        self._captures: dict[tuple[bool, ...], _Capture] = {}
+
+    def __call__(self, *inputs: Tensor | None) -> Tensor:
+        kind = tuple(tensor is None for tensor in inputs)
+        self._calls[kind] += 1
+        if self._calls[kind] <= _EAGER_CALLS:
+            return self._eagerly(inputs)
+        if kind not in self._captures:
+            self._captures[kind] = self._capture(inputs)
+        graph, places, output = self._captures[kind]
+        for place, tensor in zip(places, inputs, strict=True):
+            if tensor is not None:
+                place.copy_(tensor)
+        graph.replay()
+        return output.clone()
+
+    def _eagerly(self, inputs: Sequence[Tensor | None]) -> Tensor:
+        gc.collect()  # an earlier backward pass that lingers would tie the gradients to its stream
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            output = self._function(*inputs)
+        torch.cuda.current_stream().wait_stream(self._stream)
+        return output.clone()
+
+    def _capture(self, inputs: Sequence[Tensor | None]) -> _Capture:
+        graph, places = torch.cuda.CUDAGraph(), [None if each is None else each.clone() for each in inputs]
+        # A tracker's or a progress bar's thread may touch CUDA meanwhile.
+        with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
+            output = self._function(*places)
+        return _Capture(graph, places, output)
 
 
-def _threads() -> int:
-    """`accelerate launch` sets OMP_NUM_THREADS=1 unasked, which would leave all other cores idle."""
-    if "ACCELERATE_MIXED_PRECISION" not in os.environ or os.environ.get("OMP_NUM_THREADS") != "1":
-        return torch.get_num_threads()
-    cores = psutil.cpu_count(logical=False) or 1
-    if hasattr(os, "sched_getaffinity"):
-        cores = min(cores, len(os.sched_getaffinity(0)))
-    return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def side_by_side(tasks: Sequence[Callable[[], None]], device: torch.device) -> None:
+    """Run independent tasks. In a graph they become parallel branches, since each is too small for a GPU."""
+    if not is_capturing(device):
+        for task in tasks:
+            task()
+        return
+    trunk, branches = torch.cuda.current_stream(), [torch.cuda.Stream() for _ in tasks]
+    for branch, task in zip(branches, tasks, strict=True):
+        branch.wait_stream(trunk)
+        with torch.cuda.stream(branch):
+            task()
+    for branch in branches:
+        trunk.wait_stream(branch)

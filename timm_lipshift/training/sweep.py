@@ -14,10 +14,9 @@ from ..audit.report import write_report
 from ..drafts import drafting
 from ..errors import DivergenceError, InputError
 from ..hub import markdown
-from . import checkpoint, folder
-from .config import DataConfig, TrainConfig
-from .config_files import load_config, read_values, shipped_configs, with_values
-from .resume import check_same_settings
+from . import checkpoint
+from .checkpoint import check_same_settings
+from .config import DataConfig, TrainConfig, load_config, read_values, shipped_configs, with_values
 from .run import train
 
 _MOST_RUNS = 1000
@@ -77,7 +76,7 @@ def run_sweep(runs: list[SweepRun], output: str | Path) -> str:
         try:
             # Only training can tell whether images under another name are the same ones.
             if not (place / "results.json").exists() or _data_of(place) != run.config.data:
-                train(run.config, place, resume=folder.holds_run(place))
+                train(run.config, place, resume=checkpoint.holds_run(place))
             results[run.name] = json.loads((place / "results.json").read_bytes())
         except DivergenceError as error:  # in a sweep of learning rates that is a result
             print(error, file=sys.stderr)

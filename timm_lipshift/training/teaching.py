@@ -1,9 +1,14 @@
-"""Have a teacher label a run's extra images. The processes share the chunks, and meet only on the host."""
+"""Have a teacher label a run's extra images, and keep them so that resuming needs no teacher.
 
+The processes share the chunks, and meet only on the host.
+"""
+
+import json
 import sys
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,13 +17,15 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from ..data import GeneratedSet, ImageSet, Splits
+from ..data.mapped_npz import map_array
 from ..data.pixels import Size
 from ..data.scaling import Scale
 from ..data.sources import list_source
 from ..data.splits import DEFAULT_SEED, Selection, plan_splits
 from ..data.stored_images import StoredImages
+from ..data.survey import examples
 from ..data.teaching import CopyFinder, Teacher, default_teacher
-from ..data.teaching.balance import surplus
+from ..data.teaching.balance import JoinedSet, evened, surplus
 from ..data.teaching.cache import cached_features, features_folder
 from ..data.teaching.judge import Judge
 from ..data.teaching.pool import allocate, list_pool, pool_of, read_chunks, shared_size
@@ -26,40 +33,102 @@ from ..data.teaching.teacher import first_of_each_class
 from ..errors import InputError
 from ..models.value_range import as_value_range
 from ..terminal import printable_lines
+from . import checkpoint
 from .config import DataConfig
-from .lesson import REASONS, Lesson, describe, describe_dropped, relabels
-from .team import Team
+from .distributed import World
+
+_FILE = "model-labelled.npz"
+_REASONS = {
+    "unreadable": "unreadable",
+    "held_out_copies": "copies of validation or test images",
+    "training_copies": "copies of training images",
+    "foreign": "foreign (unlike the labelled images)",
+    "doubtful": "doubtful",
+    "surplus": "surplus in the largest classes",
+}
 
 # A probe gains little from more labelled images than these.
 _FITTED, _FITTED_PER_CLASS = {"cpu": 2_000, "cuda": 20_000}, 20
 # A stopped run loses one chunk: seconds of work.
 _CHUNK, _CHUNK_PIXELS = {"cpu": 256, "cuda": 8192}, 1 << 27
 _KEPT = -1
-_FATE = {reason: number for number, reason in enumerate(REASONS)}
+_FATE = {reason: number for number, reason in enumerate(_REASONS)}
 
 
-def teach(data: DataConfig, splits: Splits, generated: GeneratedSet | None, team: Team) -> Lesson:
-    """Every process must call this, outside `team.together`. Only the cache is written to."""
-    with team.together():
-        work = _Labelling(data, splits, generated, team)
+class PseudoLabels(NamedTuple):
+    """`record` goes into the checkpoint and `results.json`. There may have been nothing to label."""
+
+    record: dict[str, Any]
+    images: ImageSet | None
+
+    def joined(
+        self, generated: GeneratedSet | None, train: ImageSet, data: DataConfig
+    ) -> GeneratedSet | None:
+        """All that the run mixes into its real images."""
+        if self.images is None:
+            return generated
+        even = evened(self.images, train)
+        return JoinedSet(generated, even) if generated and not relabels(data) else even
+
+    def save(self, output: Path) -> None:
+        """In the layout of a generated set, so that other runs can take it as `--generated`."""
+        if self.images is not None:
+            with checkpoint.replacing(output, output / _FILE) as draft:
+                np.savez(
+                    draft,
+                    image=self.images.images.permute(0, 2, 3, 1).numpy(),
+                    label=self.images.labels.numpy(),
+                    classes=np.array(self.images.classes),
+                    provenance=json.dumps({"format_version": 1, **self.record}),
+                )
+
+
+def relabels(data: DataConfig) -> bool:
+    """A teacher that has no unlabelled images labels the generated ones afresh."""
+    return bool(data.teacher and data.generated and not data.unlabelled)
+
+
+def load_pseudo_labels(output: Path, record: dict[str, Any] | None, train: ImageSet) -> PseudoLabels | None:
+    if record is None or not record["kept"]:
+        return None if record is None else PseudoLabels(record, None)
+    path = output / _FILE
+    if not path.is_file():
+        raise InputError(
+            f"Cannot resume without {path}, the images that the teacher labelled. Put it back, or start "
+            "again in another --output"
+        )
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        warnings.filterwarnings("ignore", ".* has no images of")  # real images stand in for those
+        GeneratedSet(path, like=train)  # for its checks
+        images = torch.from_numpy(map_array(path, "image", random_access=True)).permute(0, 3, 1, 2)
+    return PseudoLabels(record, ImageSet(images, torch.tensor(map_array(path, "label")), train.classes))
+
+
+def teach(data: DataConfig, splits: Splits, generated: GeneratedSet | None, world: World) -> PseudoLabels:
+    """Every process must call this, outside `world.together`. Only the cache is written to."""
+    with world.together():
+        work = _Labelling(data, splits, generated, world)
         own = work.labelled_features()
-    if len(set(team.gather((work.count, len(work.labelled.rows), work.chunk, work.teacher.identity())))) > 1:
+    if len(set(world.gather((work.count, len(work.labelled.rows), work.chunk, work.teacher.identity())))) > 1:
         raise InputError("The processes disagree on the teacher or its images. Give every node the same ones")
-    shared = team.gather(own)
-    with team.together():
+    shared = world.gather(own)
+    with world.together():
         judge = work.fit([chunk for chunks in shared for chunk in chunks])
         verdicts = work.judge_pool(judge)
-    judged = team.gather(verdicts)
-    with team.together():
-        lesson = work.finish([chunk for chunks in judged for chunk in chunks])
+    judged = world.gather(verdicts)
+    with world.together():
+        pseudo_labels = work.finish([chunk for chunks in judged for chunk in chunks])
     del work, judge
     torch.cuda.empty_cache()  # training decides by the free memory what to keep on the device
-    return lesson
+    return pseudo_labels
 
 
 class _Labelling:
-    def __init__(self, data: DataConfig, splits: Splits, generated: GeneratedSet | None, team: Team) -> None:
-        self.data, self.splits, self.team = data, splits, team
+    def __init__(
+        self, data: DataConfig, splits: Splits, generated: GeneratedSet | None, world: World
+    ) -> None:
+        self.data, self.splits, self.world = data, splits, world
         self.source = data.generated if relabels(data) else data.unlabelled
         self.pool: list[StoredImages] = list_pool(data.unlabelled) if data.unlabelled else []
         if generated and relabels(data):
@@ -96,7 +165,7 @@ class _Labelling:
         )
         with self._bar("Fitting the teacher", len(self.labelled.rows)) as bar:
             for index, (places, (pixels,)) in enumerate(chunks):
-                if index % self.team.size == self.team.rank:
+                if index % self.world.size == self.world.rank:
                     own.append((places, cached_features(self.teacher, pixels).cpu().numpy()))
                 bar.update(len(places))
         return own
@@ -131,7 +200,7 @@ class _Labelling:
         with self._bar("Labelling", self.count) as bar:
             for index, (places, (large, small)) in enumerate(chunks):
                 self.pixels[places] = small.permute(0, 2, 3, 1).numpy()
-                if index % self.team.size == self.team.rank:
+                if index % self.world.size == self.world.rank:
                     judged = judge(cached_features(self.teacher, large))
                     marks: dict[str, Tensor] = {  # the first that applies is the reason
                         "held_out_copies": held_out(small),
@@ -146,7 +215,7 @@ class _Labelling:
                 bar.update(len(places))
         return own
 
-    def finish(self, chunks: Sequence[tuple[np.ndarray, ...]]) -> Lesson:
+    def finish(self, chunks: Sequence[tuple[np.ndarray, ...]]) -> PseudoLabels:
         record: dict[str, Any] = {
             "name": self.name,
             "is_local": self.name.startswith("local-dir:") or Path(self.name).expanduser().exists(),
@@ -164,7 +233,7 @@ class _Labelling:
                 "Warning: the teacher has no images to label, so it does not help this run. Give it some "
                 "with --unlabelled PATH or --generated PATH."
             )
-            return Lesson(record, None)
+            return PseudoLabels(record, None)
         if not chunks:
             raise InputError(" ".join([f"{self.source} has no readable image.", *self.scale.warnings()]))
         places, labels, confidence, fates = _in_order(chunks)
@@ -177,7 +246,7 @@ class _Labelling:
             remedy = " data.drop_foreign=false keeps unlike ones." * bool(dropped["foreign"])
             raise InputError(
                 f"None of the {self.count:,} images of {self.source} can be used: "
-                f"{', '.join(describe_dropped(dropped))}. Give other images of your classes.{remedy}"
+                f"{', '.join(_describe_dropped(dropped))}. Give other images of your classes.{remedy}"
             )
         for start in range(0, len(places), self.chunk):  # in place: they may not fit in memory
             moved = self.pixels[places[start : start + self.chunk]]
@@ -185,9 +254,9 @@ class _Labelling:
         counts = np.bincount(labels, minlength=len(classes)).tolist()
         record |= {"kept": len(places), "dropped": dropped, "kept_by_class": counts}
         warnings = [f"Warning: {warning}" for warning in self.scale.warnings()]
-        self._say("\n".join([*describe(record, classes), *warnings]))
+        self._say("\n".join([*_describe(record, classes), *warnings]))
         images = torch.from_numpy(self.pixels[: len(places)]).permute(0, 3, 1, 2)
-        return Lesson(record, ImageSet(images, torch.from_numpy(labels), classes))
+        return PseudoLabels(record, ImageSet(images, torch.from_numpy(labels), classes))
 
     def _bar(self, description: str, total: int) -> tqdm:
         interval = 0.5 if sys.stderr.isatty() else 30
@@ -197,11 +266,11 @@ class _Labelling:
             unit="image",
             delay=2,
             mininterval=interval,
-            disable=not self.team.is_main,
+            disable=not self.world.is_main,
         )
 
     def _say(self, text: str) -> None:
-        if self.team.is_main:
+        if self.world.is_main:
             print(printable_lines(text), file=sys.stderr)
 
 
@@ -222,3 +291,19 @@ def _in_order(chunks: Sequence[tuple[np.ndarray, ...]]) -> list[np.ndarray]:
     """Join each field of the chunks, whose first field is their images' places."""
     ordered = sorted(chunks, key=lambda chunk: chunk[0][0])
     return [np.concatenate(field) for field in zip(*ordered, strict=True)]
+
+
+def _describe(record: Mapping[str, Any], classes: Sequence[str]) -> Iterator[str]:
+    counts = record["kept_by_class"]
+    yield (
+        f"Kept {record['kept']:,} of the {record['images']:,} images of {record['source']}, model-labelled: "
+        f"{min(counts):,} to {max(counts):,} a class. Training draws the classes evenly."
+    )
+    if dropped := list(_describe_dropped(record["dropped"])):
+        yield f"Dropped: {', '.join(dropped)}."
+    if absent := [repr(name) for name, count in zip(classes, counts, strict=True) if not count]:
+        yield f"Warning: none was kept for {examples(absent)}. The labelled images stand in for them."
+
+
+def _describe_dropped(dropped: Mapping[str, int]) -> Iterator[str]:
+    return (f"{dropped[reason]:,} {words}" for reason, words in _REASONS.items() if dropped[reason])

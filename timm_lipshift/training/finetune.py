@@ -1,8 +1,9 @@
-"""The weights that a run starts from: random ones, or a trained model's."""
+"""The model that a run starts from: a trained one to fine-tune, or random weights; dense, or compact."""
 
 import inspect
 import json
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import cached_property
@@ -13,23 +14,35 @@ from typing import Any, Literal, NotRequired, TypedDict, cast
 import timm
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from ..data import ImageSet
 from ..errors import InputError
 from ..hub import export_model
+from ..layers import BatchCenter
 from ..models import CertifiedModel, LipShiFT, class_names, open_model, weights_digest
 from ..models.compact import CompactLipShiFT
-from ..models.placement import NO_FLOAT16, State, compact_inside, placed, wake_spare_channels
+from ..models.placement import (
+    NO_FLOAT16,
+    State,
+    check_fits,
+    compact_inside,
+    placed,
+    room_in,
+    wake_spare_channels,
+)
 from ..models.registry import IMPORT_HINT, architectures, create_users, is_architecture, is_users, sketch_of
 from ..models.shipped import BACKBONE
-from . import compact_form, runtime
+from . import runtime
 from .config import ModelConfig, TrainConfig
-from .scales import weight_scales
-from .trainable import is_orthogonal
+from .optimizer import is_orthogonal, weight_scales
 
 _SET_BY_THE_RUN = ("in_chans", "num_classes", "img_size", "global_pool", "drop_rate", "drop_path_rate")
 _IMAGES_FOR_HEAD, _LEAST_PER_CLASS, _HEAD_BATCH = 256, 8, 64
 _PIXELS_FOR_MEANS = 1024 * 32 * 32
+
+_WIDTHS, _DEPTHS = (48, 128, 256, 448), (2, 2, 6, 2)
+_DENSE_ONLY = ("drop_rate", "drop_path_rate", "branch_scale", "conv_scale")
 
 
 class Origin(TypedDict):
@@ -111,6 +124,11 @@ def open_source(config: ModelConfig) -> Source | None:
     return source
 
 
+def _check_arguments_apply(config: ModelConfig, family: type) -> None:
+    for key in config.arguments().keys() - inspect.signature(family).parameters.keys():
+        raise InputError(f"model.{key} does not apply to {config.name}; set model.{key}=null")
+
+
 def origin_of(source: Source, images: ImageSet, config: ModelConfig) -> Origin:
     origin = Origin(
         source=source.name,
@@ -135,18 +153,7 @@ def create(
         return _architecture(config, images, origin, device)
     with torch.device(device or "cpu"):
         dense = _architecture(config, images, origin, "meta")
-        return compact_form.compact_for(dense, config, origin.get("compact", {}) if origin else {})
-
-
-def exportable(
-    model: CertifiedModel, config: ModelConfig, images: ImageSet, origin: Origin | None
-) -> CertifiedModel:
-    """Give the architecture that the config names: a compact form is placed in it."""
-    if not isinstance(model, CompactLipShiFT):
-        return model
-    dense = _architecture(config, images, origin, "meta")
-    dense.load_state_dict(placed(model, dense), assign=True)
-    return dense
+        return compact_for(dense, config, origin.get("compact", {}) if origin else {})
 
 
 def _architecture(
@@ -165,11 +172,34 @@ def _architecture(
     return cast(CertifiedModel, timm.create_model(name, **arguments, device=device))
 
 
-def check_exportable(model: CertifiedModel, config: ModelConfig, origin: Origin | None) -> None:
-    """Try a user's architecture now: a run must not learn only at its end that it cannot be saved."""
-    if config.form == "dense" and is_users(origin["architecture"] if origin else config.name):
-        with TemporaryDirectory() as folder:
-            export_model(model, folder)
+def compact_for(dense: CertifiedModel, config: ModelConfig, trained: dict[str, Any]) -> CompactLipShiFT:
+    """Build a compact network that fits `dense`. A `trained` shape comes before the config's."""
+    if not isinstance(dense, LipShiFT):
+        raise InputError(
+            f"Only the paper's family has a compact form, not {config.name}; set model.form=dense"
+        )
+    for key in (key for key in _DENSE_ONLY if getattr(config, key)):
+        raise InputError(
+            f"model.{key} does not apply to the compact form; set it to null, or model.form=dense"
+        )
+    shape = {}
+    for key, default, most in zip(("widths", "depths"), (_WIDTHS, _DEPTHS), room_in(dense), strict=True):
+        given = getattr(config, f"compact_{key}")
+        if given and trained and given != trained[key]:
+            raise InputError(
+                f"model.compact_{key} is {given}, but {config.name} was trained with {trained[key]}; "
+                f"set model.compact_{key}=null"
+            )
+        shape[key] = trained.get(key) or given or _at_most(default, most)
+    compact = CompactLipShiFT(
+        **shape, in_chans=dense.in_chans, num_classes=dense.num_classes, img_size=dense.img_size
+    )
+    check_fits(compact, dense)
+    return compact
+
+
+def _at_most(default: Sequence[int], most: Sequence[int]) -> list[int]:
+    return [min(default[min(index, len(default) - 1)], limit) for index, limit in enumerate(most)]
 
 
 def take_weights(
@@ -193,7 +223,7 @@ def take_weights(
         sample = images.images[
             torch.randperm(len(images))[: _PIXELS_FOR_MEANS // math.prod(model.img_size) + 1]
         ]
-        compact_form.separate_means_from_biases(model, sample / 255)
+        separate_means_from_biases(model, sample / 255)
     elif source.compact:
         wake_spare_channels(model)
     if origin["head"] == "new":
@@ -206,6 +236,23 @@ def _for_grey(weights: State) -> State:
     offsets = {key: value for key, value in weights.items() if key.endswith(("bias", "running_mean"))}
     shrunk = offsets | {first: weights[first].sum(1, keepdim=True)}
     return weights | {key: value / math.sqrt(3) for key, value in shrunk.items()}
+
+
+@torch.no_grad()
+def separate_means_from_biases(compact: CertifiedModel, pixels: Tensor) -> None:
+    """Placing added each running mean into its bias. Take these images' out again, keeping the function."""
+
+    def separate(layer: Any, inputs: tuple[Tensor]) -> None:
+        mean = inputs[0].mean((0, 2, 3))
+        layer.bias += mean - layer.running_mean
+        layer.running_mean.copy_(mean)
+
+    layers = [layer for layer in compact.modules() if isinstance(layer, BatchCenter)]
+    hooks = [layer.register_forward_pre_hook(separate) for layer in layers]
+    compact.eval()(pixels)
+    compact.train()
+    for hook in hooks:
+        hook.remove()
 
 
 @torch.no_grad()
@@ -229,6 +276,19 @@ def _aim_head_at_class_means(model: CertifiedModel, images: ImageSet) -> None:
     bias.copy_(-F.normalize(weight, dim=1) @ centre)
 
 
-def _check_arguments_apply(config: ModelConfig, family: type) -> None:
-    for key in config.arguments().keys() - inspect.signature(family).parameters.keys():
-        raise InputError(f"model.{key} does not apply to {config.name}; set model.{key}=null")
+def check_exportable(model: CertifiedModel, config: ModelConfig, origin: Origin | None) -> None:
+    """Try a user's architecture now: a run must not learn only at its end that it cannot be saved."""
+    if config.form == "dense" and is_users(origin["architecture"] if origin else config.name):
+        with TemporaryDirectory() as folder:
+            export_model(model, folder)
+
+
+def exportable(
+    model: CertifiedModel, config: ModelConfig, images: ImageSet, origin: Origin | None
+) -> CertifiedModel:
+    """Give the architecture that the config names: a compact form is placed in it."""
+    if not isinstance(model, CompactLipShiFT):
+        return model
+    dense = _architecture(config, images, origin, "meta")
+    dense.load_state_dict(placed(model, dense), assign=True)
+    return dense

@@ -1,4 +1,4 @@
-"""The processes of one run, and what they must agree on."""
+"""Several processes: how they agree, and how they compute what one would on their batches together."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +10,10 @@ import torch
 import torch.distributed as dist
 from accelerate import PartialState
 from accelerate.state import AcceleratorState
+from timm.layers import DropPath
+from torch import Tensor, nn
 
+from ..layers import fused
 from . import runtime
 
 Value = TypeVar("Value")
@@ -19,7 +22,7 @@ Value = TypeVar("Value")
 _PATIENCE = timedelta(hours=2)
 
 
-class Team:
+class World:
     """Join the other processes, if a launcher started any. All must make the same calls in turn."""
 
     def __init__(self) -> None:
@@ -63,3 +66,42 @@ class Team:
 def _host_group(world: Any) -> Any:
     """Talk between hosts, so that agreeing on a flag never waits for a GPU."""
     return world if dist.get_backend() == "gloo" else dist.new_group(backend="gloo", timeout=_PATIENCE)
+
+
+class WholeBatch:
+    """While `applied`, batch centring takes every process's mean, and dropout draws one process's masks."""
+
+    def __init__(self, model: nn.Module, team: World) -> None:
+        self._shared = team.size > 1
+        self._swaps = [
+            (parent, name, layer, _ShardedDropout(layer, team.rank, team.size))
+            for parent in model.modules()
+            for name, layer in parent.named_children()
+            if self._shared and (isinstance(layer, DropPath) or (isinstance(layer, nn.Dropout) and layer.p))
+        ]
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """The layers go back afterwards, since a proof refuses any that it does not know."""
+        for parent, name, _, sharded in self._swaps:
+            setattr(parent, name, sharded)
+        try:
+            with fused.batch_across_processes(self._shared):
+                yield
+        finally:
+            for parent, name, layer, _ in self._swaps:
+                setattr(parent, name, layer)
+
+
+class _ShardedDropout(nn.Module):
+    """Draw the whole batch's mask, from a seed that all processes share, and keep this one's rows."""
+
+    def __init__(self, layer: nn.Module, rank: int, processes: int) -> None:
+        super().__init__()
+        self.layer, self.rank, self.processes = layer, rank, processes
+
+    def forward(self, x: Tensor) -> Tensor:
+        sample = (1, 1, 1) if isinstance(self.layer, DropPath) else x.shape[1:]
+        # Masks are filled in memory order, and training runs channels-last.
+        ones = x.new_ones(len(x) * self.processes, *sample).contiguous(memory_format=torch.channels_last)
+        return x * self.layer(ones)[self.rank :: self.processes]
