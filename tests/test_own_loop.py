@@ -185,7 +185,6 @@ def test_both_look_through_distributed_data_parallel(monkeypatch):
     ("call", "message"),
     [
         (lambda model: CertifiedLoss(model, name="hinge"), "loss.name is 'hinge'"),
-        (lambda model: CertifiedLoss(model, name="trades", focus=2), "has no focus"),
         (lambda model: CertifiedLoss(model, trades_weight=2), "has no trades_weight"),
         (lambda model: CertifiedLoss(model, -1), "eps is -1"),
         (lambda model: CertifiedLoss(model)(model(X), torch.eye(4)[Y]), "not mixed or smoothed"),

@@ -165,7 +165,6 @@ class LossConfig(Section):
     eps_multiple: NonNegative = 1.0
     eps_ramp: Share = 2 / 3
     trades_weight: NonNegative = 1.0
-    focus: NonNegative = 0.0
 
 
 class OptimizerConfig(Section):

@@ -3,7 +3,6 @@
 Each formula takes [K, K] Lipschitz estimates of the logits' differences.
 """
 
-import logging
 import math
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -26,24 +25,20 @@ Margins = Tensor | MarginRows
 Radius = Tensor | float
 
 
-def emma_loss(
-    logits: Tensor, labels: Tensor, margin_lipschitz: Margins, eps: Radius, focus: float = 0.0
-) -> Tensor:
+def emma_loss(logits: Tensor, labels: Tensor, margin_lipschitz: Margins, eps: Radius) -> Tensor:
     """Raise each rival logit by the image's present radius against it, up to eps (Hu et al. 2023)."""
     rates = _rival_rates(margin_lipschitz, labels)
     with torch.no_grad():
         margins = logits.gather(1, labels[:, None]) - logits
-        radii = (
-            (margins / rates.clamp_min(torch.finfo(rates.dtype).tiny)).clamp_min(0.01 * eps).clamp_max(eps)
-        )
-    return _focal(logits + radii * rates, labels, focus)
+        radii = margins / rates.clamp_min(torch.finfo(rates.dtype).tiny)
+        # Apart, since no overload of `clamp` takes two ends that may each be a tensor or a number.
+        radii = radii.clamp_min(0.01 * eps).clamp_max(eps)
+    return F.cross_entropy(logits + radii * rates, labels)
 
 
-def margin_loss(
-    logits: Tensor, labels: Tensor, margin_lipschitz: Margins, eps: Radius, focus: float = 0.0
-) -> Tensor:
+def margin_loss(logits: Tensor, labels: Tensor, margin_lipschitz: Margins, eps: Radius) -> Tensor:
     """Raise each rival logit by all that a change of eps could gain it (Tsuzuku et al. 2018)."""
-    return _focal(logits + eps * _rival_rates(margin_lipschitz, labels), labels, focus)
+    return F.cross_entropy(logits + eps * _rival_rates(margin_lipschitz, labels), labels)
 
 
 def trades_loss(
@@ -66,14 +61,6 @@ def _rival_rates(margin_lipschitz: Margins, labels: Tensor) -> Tensor:
     return margin_lipschitz[labels].scatter(1, labels[:, None], 0.0)
 
 
-def _focal(logits: Tensor, labels: Tensor, focus: float) -> Tensor:
-    """Cross-entropy times (1 - p) ** focus, which leaves safe images alone (Lin et al. 2017)."""
-    if not focus:
-        return F.cross_entropy(logits, labels)
-    each = F.cross_entropy(logits, labels, reduction="none")
-    return ((-each).expm1().neg().clamp_min(1e-6) ** focus * each).mean()
-
-
 class CertifiedLoss(nn.Module):
     """`loss(model(x), labels)`: push each image's certified radius past `eps`.
 
@@ -86,7 +73,6 @@ class CertifiedLoss(nn.Module):
         name: "emma", "margin" or "trades".
         temperature: Divides the logits, in units of the features' Lipschitz estimate, unless it is None.
         eps_multiple: Train for this multiple of `eps`.
-        focus: For "emma" and "margin": the power of the focal weight.
         trades_weight: For "trades": the weight of its divergence.
         vectors: Singular vectors to track in each layer.
         iterations: Power iterations in each call.
@@ -101,7 +87,6 @@ class CertifiedLoss(nn.Module):
         name: str = "emma",
         temperature: float | None = 0.2,
         eps_multiple: float = 3.0,
-        focus: float = 0.0,
         trades_weight: float = 1.0,
         vectors: int = 4,
         iterations: int = 1,
@@ -111,15 +96,15 @@ class CertifiedLoss(nn.Module):
         loss = {"temperature": temperature, "eps_multiple": eps_multiple, "trades_weight": trades_weight}
         values = {
             "eps": eps,
-            "loss": loss | {"name": name, "focus": focus},
+            "loss": loss | {"name": name},
             "estimate": {"vectors": vectors, "iterations": iterations},
         }
         config = with_values(TrainConfig(), flatten(values))
-        if focus if name == "trades" else trades_weight != 1:
-            raise InputError(f"The {name} loss has no {'focus' if name == 'trades' else 'trades_weight'}")
+        if name != "trades" and trades_weight != 1:
+            raise InputError(f"The {name} loss has no trades_weight")
         losses: dict[str, Callable[..., Tensor]] = {
-            "emma": partial(emma_loss, focus=config.loss.focus),
-            "margin": partial(margin_loss, focus=config.loss.focus),
+            "emma": emma_loss,
+            "margin": margin_loss,
             "trades": partial(trades_loss, weight=config.loss.trades_weight),
         }
         self._loss, self.iterations = losses[name], iterations
@@ -171,15 +156,13 @@ class Objective(nn.Module):
     def __init__(self, model: CertifiedModel, config: TrainConfig) -> None:
         super().__init__()
         self.model, self.config, loss = model, config, config.loss
-        if loss.name == "trades" and loss.focus:
-            logging.getLogger(__name__).warning("loss.focus has no effect with loss.name=trades")
         criterion = CertifiedLoss(
             model,
             config.eps,
             name=loss.name,
             temperature=loss.temperature,
             eps_multiple=loss.eps_multiple,
-            **({"trades_weight": loss.trades_weight} if loss.name == "trades" else {"focus": loss.focus}),
+            trades_weight=loss.trades_weight if loss.name == "trades" else 1.0,
             vectors=config.estimate.vectors,
             iterations=config.estimate.iterations,
             orthogonal=orthogonal_weights(model, config.optimizer),
