@@ -16,7 +16,7 @@ from ..errors import InputError
 from ..models import CertifiedModel
 from ..models.base import DEFAULT_EPS
 from ..networks import CertifiableNetwork
-from .config import TrainConfig, flatten, with_values
+from .config import LossConfig, TrainConfig, flatten, with_values
 from .estimate import LipschitzEstimate, MarginRows, head_matrix
 from .network_estimate import NetworkEstimate
 from .optimizer import orthogonal_weights, unwrapped
@@ -136,11 +136,18 @@ class CertifiedLoss(nn.Module):
         self, logits: Tensor, labels: Tensor, trunk: Tensor, margins: MarginRows, radius: Radius
     ) -> Tensor:
         """Give the loss at just this radius, from `estimate.by_rows()`. This part compiles as one graph."""
-        logits, margins = tempered(logits, margins, trunk, self.temperature)
+        logits, margins = _tempered(logits, margins, trunk, self.temperature)
         return self._loss(logits, labels, margins, radius)
 
 
 def tempered(
+    logits: Tensor, margins: MarginRows, trunk: Tensor | float, loss: LossConfig
+) -> tuple[Tensor, MarginRows]:
+    """Give the logits and their rates as a run's loss sees them."""
+    return _tempered(logits, margins, trunk, loss.temperature)
+
+
+def _tempered(
     logits: Tensor, margins: MarginRows, trunk: Tensor | float, temperature: float | None
 ) -> tuple[Tensor, MarginRows]:
     """A temperature is in units of the features' constant, so that scaling the network cannot undo it."""

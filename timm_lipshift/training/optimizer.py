@@ -167,15 +167,26 @@ def create_optimizer(
             "Set the optimizer's name to adamw"
         )
     scales = weight_scales(model) if scales is None else scales
+    optimizer = build_optimizer(model, config, direction_dtype, scales)
+    if uses_defaults:
+        for group in optimizer.param_groups:
+            group["lr_factor"] = group["peak_lr"] / config.lr
+        for name, weight in model.named_parameters():
+            if scales and not name.endswith("bias"):
+                _hook_gradient(weight, scales.get(name, 1), keeps_zeros=True)
+    return optimizer
+
+
+def build_optimizer(
+    model: nn.Module, config: OptimizerConfig, dtype: torch.dtype, scales: Mapping[str, float] | None = None
+) -> OrthogonalAdamW:
+    """Give the optimiser of just these settings. Unlike `create_optimizer`, it chooses and checks nothing."""
+    scales = scales or {}
     for name, weight in model.named_parameters():
-        keeps_zeros = uses_defaults and bool(scales) and not name.endswith("bias")
-        _hook_gradient(weight, scales.get(name, 1), keeps_zeros)
-    groups = _groups(model, config, scales)
+        _hook_gradient(weight, scales.get(name, 1), keeps_zeros=False)
     return OrthogonalAdamW(
-        [group | {"lr_factor": group["peak_lr"] / config.lr} for group in groups]
-        if uses_defaults
-        else groups,
-        direction_dtype=direction_dtype,
+        _groups(model, config, scales),
+        direction_dtype=dtype,
         lr=config.lr,
         betas=(config.momentum, config.beta2),
         eps=config.epsilon,
