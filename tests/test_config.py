@@ -45,6 +45,7 @@ def test_overrides_are_typed_and_paths_stay_text():
         ("data.generated_count=5", "--generated PATH"),
         ("format_version=2", "upgrade"),
         ("epochs", "key=value"),
+        ("base=demo", "Only a config file"),
         ("epochs=1:30", "epochs is '1:30'"),
         ("eps=1:30.5", "eps is '1:30.5'"),
         ("epochs=1e-1", "epochs is '1e-1'"),
@@ -94,6 +95,31 @@ def test_bad_files(tmp_path, text, message):
 def test_an_unknown_recipe_suggests_the_nearest():
     with pytest.raises(InputError, match="Did you mean paper_cifar10"):
         load_config("paper-cifar10")
+
+
+def test_a_base_gives_the_settings_that_a_file_leaves_out(tmp_path):
+    (tmp_path / "shared").mkdir()
+    (tmp_path / "shared/first.yaml").write_text("base: demo\nepochs: 3\nseed: 1\nloss: {eps_ramp: 0}")
+    (tmp_path / "shared/second.yaml").write_text("base: first.yaml\nseed: 2\nmodel.widths: null")
+    config = from_text(tmp_path, "base: shared/second.yaml\nepochs: 4\nloss:")
+    assert config == load_config("demo", ["epochs=4", "seed=2", "loss.eps_ramp=0", "model.widths=null"])
+    assert "base" not in config.model_dump()
+
+
+@pytest.mark.parametrize(
+    ("text", "other", "message"),
+    [
+        ("base: mine.yaml", "", "cycle"),
+        ("base: other.yaml", "base: ./mine.yaml", "cycle: .*mine.yaml -> .*other.yaml -> .*mine.yaml"),
+        ("base: other.yaml", "base: dem", "other.yaml has the base 'dem'.*Did you mean demo"),
+        ("base: [demo]", "", "one recipe or file"),
+        ("base: other.yaml\nformat_version: 1", "format_version: 2", "upgrade"),
+    ],
+)
+def test_bad_bases(tmp_path, text, other, message):
+    (tmp_path / "other.yaml").write_text(other)
+    with pytest.raises(InputError, match=message):
+        from_text(tmp_path, text)
 
 
 def test_there_is_a_recipe_for_each_model():

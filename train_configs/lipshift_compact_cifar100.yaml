@@ -1,27 +1,16 @@
 # The shipped lipshift_t.cifar100.
+base: lipshift_compact
 model:
-  name: lipshift_t
-  form: compact
   compact_widths: [16, 96, 256, 512]
 data:
   source: cifar100
   crop_padding: 1
-  flip: true
 loss:
-  name: emma
   temperature: 0.1
   eps_multiple: 3
   eps_ramp: 0.3
 optimizer:
-  name: orthogonal
-  lr: 3e-3
-  orthogonal_lr: 0.02
-  beta2: 0.99
-  weight_decay: 0
-  clip: null
-  schedule: linear
   hold: 0.2
-  final_lr_share: 0
 epochs: 42
 batch_size: 1024
 prove_every: 10

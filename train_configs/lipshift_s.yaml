@@ -1,19 +1,4 @@
 # The paper's recipe at this size. For a GPU; not yet run to its end.
+base: paper_cifar10
 model:
   name: lipshift_s
-  drop_rate: 0.4
-  drop_path_rate: 0.2
-data:
-  source: cifar10
-  crop_padding: 4
-loss:
-  name: emma
-optimizer:
-  name: adamw
-  lr: 5e-4
-  schedule: cosine
-  final_lr_share: 0.01
-  weight_decay: 0.01
-  clip: 3
-epochs: 500
-batch_size: 128

@@ -1,25 +1,4 @@
 # For a GPU. Untrained: nobody has run this recipe to its end.
+base: lipshiftv2_small
 model:
   name: lipshiftv2_base
-data:
-  source: cifar10
-  crop_padding: 4
-  flip: true
-loss:
-  name: emma
-  temperature: 0.15
-  eps_multiple: 2.5
-  eps_ramp: 0.45
-optimizer:
-  name: orthogonal
-  lr: 3e-3
-  orthogonal_lr: 0.02
-  beta2: 0.99
-  weight_decay: 0
-  clip: null
-  schedule: linear
-  hold: 0.3
-  final_lr_share: 0
-epochs: 400
-batch_size: 1024
-prove_every: 10

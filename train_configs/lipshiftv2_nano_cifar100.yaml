@@ -1,25 +1,10 @@
 # The shipped lipshiftv2_nano.cifar100.
-model:
-  name: lipshiftv2_nano
+base: lipshiftv2_nano
 data:
   source: cifar100
   crop_padding: 1
-  flip: true
 loss:
-  name: emma
   temperature: 0.1
   eps_multiple: 3
   eps_ramp: 0.2
-optimizer:
-  name: orthogonal
-  lr: 3e-3
-  orthogonal_lr: 0.02
-  beta2: 0.99
-  weight_decay: 0
-  clip: null
-  schedule: linear
-  hold: 0.3
-  final_lr_share: 0
 epochs: 26
-batch_size: 512
-prove_every: 10

@@ -243,12 +243,11 @@ def shipped_configs() -> dict[str, Path]:
 
 
 def load_config(source: str | Path | TrainConfig, overrides: Iterable[str] = ()) -> TrainConfig:
-    """Load a shipped recipe by name, or a YAML file, and apply overrides such as `optimizer.lr=1e-3`."""
-    values = (
-        flatten(source.model_dump())
-        if isinstance(source, TrainConfig)
-        else read_values(source, shipped_configs())
-    )
+    """Load a shipped recipe by name, or a YAML file, and apply overrides such as `optimizer.lr=1e-3`.
+
+    A file's `base` names a recipe, or a file beside it, that gives the settings which it leaves out.
+    """
+    values = flatten(source.model_dump()) if isinstance(source, TrainConfig) else _read_with_bases(source)
     for override in overrides:
         key, equals, text = override.partition("=")
         if not equals:
@@ -274,13 +273,49 @@ def flatten(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def read_values(source: str | Path, shipped: Mapping[str, Path]) -> dict[str, Any]:
-    """Read a YAML file, or one of the shipped ones by name, into dotted keys."""
+def _read_with_bases(source: str | Path) -> dict[str, Any]:
+    shipped, values = shipped_configs(), dict[str, Any]()
+    chain = [_path_of(source, shipped)]
+    while True:
+        own = read_values(chain[-1], {})
+        _check_format(own)
+        base = own.pop("base", None)
+        values = own | values
+        if base is None:
+            return values
+        chain.append(_path_of_base(base, chain[-1], shipped))
+        if any(chain[-1].samefile(earlier) for earlier in chain[:-1]):
+            raise InputError(f"The configs' bases form a cycle: {' -> '.join(map(str, chain))}")
+
+
+def _path_of_base(base: object, child: Path, shipped: Mapping[str, Path]) -> Path:
+    if not isinstance(base, str):
+        raise InputError(f"In {child}, base must name one recipe or file; got {base!r}")
+    path = shipped.get(base, child.parent / Path(base).expanduser())
+    if not path.is_file():
+        raise InputError(
+            f"{child} has the base {base!r}, which is neither a shipped recipe nor a file beside it. "
+            + _nearest_recipe(base, shipped)
+        )
+    return path
+
+
+def _path_of(source: str | Path, shipped: Mapping[str, Path]) -> Path:
     path = shipped.get(str(source), Path(source).expanduser())
     if not path.is_file():
-        nearest = get_close_matches(str(source), shipped, n=1)
-        hint = f"Did you mean {nearest[0]}?" if nearest else f"Shipped: {', '.join(shipped)}"
+        hint = _nearest_recipe(str(source), shipped)
         raise InputError(f"No config file or shipped recipe is named {str(source)!r}. {hint}")
+    return path
+
+
+def _nearest_recipe(name: str, shipped: Mapping[str, Path]) -> str:
+    nearest = get_close_matches(name, shipped, n=1)
+    return f"Did you mean {nearest[0]}?" if nearest else f"Shipped: {', '.join(shipped)}"
+
+
+def read_values(source: str | Path, shipped: Mapping[str, Path]) -> dict[str, Any]:
+    """Read a YAML file, or one of the shipped ones by name, into dotted keys."""
+    path = _path_of(source, shipped)
     if path.stat().st_size > _MOST_BYTES:
         raise InputError(f"{path} is too large for a config (over {_MOST_BYTES // 1024} KiB)")
     values = parse(path.read_bytes(), str(path))
@@ -290,9 +325,17 @@ def read_values(source: str | Path, shipped: Mapping[str, Path]) -> dict[str, An
     return {key: typed(key.removeprefix("vary."), value) for key, value in flatten(values).items()}
 
 
-def _validate(values: dict[str, Any]) -> TrainConfig:
+def _check_format(values: Mapping[str, Any]) -> None:
     if values.get("format_version", 1) != 1:
         raise InputError(f"This config has format {values['format_version']!r}; upgrade timm-lipshift")
+
+
+def _validate(values: dict[str, Any]) -> TrainConfig:
+    _check_format(values)
+    if "base" in values:
+        raise InputError(
+            "Only a config file can have a base. Name the recipe with --config, or a sweep's config"
+        )
     known = flatten(TrainConfig().model_dump())
     nested: dict[str, Any] = {}
     for key, value in values.items():
