@@ -1,18 +1,24 @@
 """Whole runs, in this process, on real handwritten digits."""
 
 import json
+import os
+import random
+import warnings
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 import timm
 import torch
+from accelerate.state import AcceleratorState
 from safetensors.torch import load_file
 
 from timm_lipshift.audit import evaluate
 from timm_lipshift.cli import main
 from timm_lipshift.data import load_splits
 from timm_lipshift.data.augmentation import augmented
-from timm_lipshift.training import checkpoint, load_config, runtime, shipped_configs
+from timm_lipshift.errors import DivergenceError
+from timm_lipshift.training import checkpoint, load_config, runtime, shipped_configs, train
 from timm_lipshift.training.loop import Trainer
 from timm_lipshift.training.run import prepare
 
@@ -159,6 +165,29 @@ def test_a_resumed_run_ends_with_the_same_bits_and_choices(tmp_path, monkeypatch
     monkeypatch.setattr(runtime, "best_precision", lambda _: "fp16")
     assert main(["train", "--output", str(tmp_path / "cut"), "--resume"]) == 0
     torch.testing.assert_close(weights(tmp_path / "cut"), weights(tmp_path / "whole"), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_training_leaves_the_callers_process_as_it_was(tmp_path, monkeypatch, fails):
+    def process():
+        seeds = torch.get_rng_state().tolist(), np.random.get_state()[1].tolist(), random.getstate()
+        modes = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
+        return seeds, modes, list(warnings.filters), dict(os.environ), dict(AcceleratorState._shared_state)
+
+    def noisy(self, number):
+        warnings.filterwarnings("ignore", "as a run of several processes does")
+        assert torch.get_num_threads() == threads and "CUBLAS_WORKSPACE_CONFIG" in os.environ
+        return step(self, number) / (not fails)
+
+    step, threads = Trainer.step, torch.get_num_threads() % 2 + 1
+    monkeypatch.setattr(Trainer, "step", noisy)
+    monkeypatch.setattr(runtime, "keep_freed_memory", lambda: pytest.fail("mallopt cannot be undone"))
+    monkeypatch.delenv("CUBLAS_WORKSPACE_CONFIG", raising=False)
+    config = load_config("demo", ["max_steps=1", f"runtime.threads={threads}", "runtime.deterministic=true"])
+    before = process()
+    with pytest.raises(DivergenceError) if fails else nullcontext():
+        train(config, tmp_path)
+    assert process() == before
 
 
 def test_a_finished_run_is_never_lost(tmp_path, capsys):

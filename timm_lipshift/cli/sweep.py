@@ -5,6 +5,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from ..errors import InputError
+from ..training.runtime import keep_freed_memory
 from ..training.sweep import load_sweep, run_sweep
 
 
@@ -13,5 +14,6 @@ def run(args: Namespace) -> int:
         raise InputError("A sweep runs in one process: start it with `lipshift sweep`, not a launcher")
     output = args.output or Path("runs") / Path(args.sweep).stem
     runs = load_sweep(args.sweep, [*([f"data.source={args.data}"] if args.data else []), *args.overrides])
+    keep_freed_memory()
     print(run_sweep(runs, output), f"The table and plots are in {output}", sep="\n")
     return 0

@@ -18,6 +18,7 @@ from ..training.config import ModelConfig
 from ..training.distributed import World
 from ..training.finetune import is_from_scratch
 from ..training.recipe import asks_for_dense
+from ..training.runtime import keep_freed_memory
 
 _FLAG_KEYS = {
     "data": "data.source",
@@ -40,6 +41,7 @@ def run(args: Namespace) -> int:
     with world.together():
         if args.push_to_hub is not None and world.is_main:
             hub.check_push_access(args.push_to_hub, private=args.private)
+    keep_freed_memory()
     try:
         results = train(config, output, args.resume, keep=keep)
     except KeyboardInterrupt as stop:

@@ -62,8 +62,16 @@ def train(
 
     With `keep`, a collection of keys such as `epochs`, all other settings may be chosen to suit the data.
     Ctrl-C and SIGTERM save a checkpoint, then raise a `KeyboardInterrupt`.
+    The process's thread count, random state, warning filters and environment are left as they were.
     """
-    output, world, results = Path(output), World(), None
+    with runtime.process_restored():
+        return _train(config, Path(output), resume, keep)
+
+
+def _train(
+    config: TrainConfig, output: Path, resume: bool, keep: Collection[str] | None
+) -> dict[str, Any] | None:
+    world, results = World(), None
     with stopping_at_once(), runtime.deterministic(config.runtime.deterministic), ExitStack() as held:
         # Bad input must leave no folder behind, so a new one is locked only after the checks.
         was_used = checkpoint.holds_run(output)
@@ -92,7 +100,10 @@ def train(
 def prepare(
     config: TrainConfig, output: Path, resume: bool = False, keep: Collection[str] | None = None
 ) -> Trainer:
-    """Refuse whatever can be refused before any work, then build the trainer. Only caches are written."""
+    """Refuse whatever can be refused before any work, then build the trainer. Only caches are written.
+
+    Unlike `train`, this leaves the process set up for the trainer's steps: seeded, and with its threads.
+    """
     return _prepare(config, output, resume, keep)[0]
 
 

@@ -7,15 +7,15 @@ import os
 import platform
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
 
 import psutil
 import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs
-from accelerate.state import AcceleratorState
+from accelerate.state import AcceleratorState, PartialState
 from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
@@ -150,9 +150,29 @@ def start(config: TrainConfig, choices: Choices, output: Path) -> Accelerator:
     if processes > 1:  # the gradient of a 1x1 kernel differs only in the strides of its sides of length 1
         warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
     torch.set_num_threads(choices["threads"])
-    if on_cpu:
-        keep_freed_memory()
     return accelerator
+
+
+@contextmanager
+def process_restored() -> Iterator[None]:
+    """Put back the settings of the whole process that a run, or a library on its behalf, changes."""
+    with warnings.catch_warnings(), ExitStack() as undo:
+        undo.callback(torch.set_num_threads, torch.get_num_threads())
+        undo.callback(torch.set_rng_state, torch.get_rng_state())
+        if torch.cuda.is_available():
+            undo.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
+        if torch.backends.mps.is_available():
+            undo.callback(torch.mps.set_rng_state, torch.mps.get_rng_state())
+        # With a run's state left in it, accelerate would refuse the caller another precision.
+        for shared in (os.environ, AcceleratorState._shared_state, PartialState._shared_state):
+            undo.callback(_put_back, shared, dict(shared))
+        yield
+
+
+def _put_back(mapping: MutableMapping[str, Any], saved: dict[str, Any]) -> None:
+    for key in mapping.keys() - saved.keys():
+        del mapping[key]
+    mapping.update(saved)
 
 
 @contextmanager
@@ -168,8 +188,11 @@ def deterministic(enabled: bool) -> Iterator[None]:
 
 
 def keep_freed_memory() -> None:
-    """glibc returns each large tensor to the kernel, and faulting it in again costs a tenth of a step."""
-    if platform.libc_ver()[0] == "glibc":
+    """glibc returns each large tensor to the kernel, and faulting it in again costs a tenth of a step.
+
+    Nothing can undo this, so only a program that owns its process may call it. `train` does not.
+    """
+    if device_type() == "cpu" and platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 2**30)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
