@@ -18,7 +18,7 @@ from timm_lipshift.cli import main
 from timm_lipshift.data import load_splits
 from timm_lipshift.data.augmentation import augmented
 from timm_lipshift.errors import DivergenceError
-from timm_lipshift.training import checkpoint, load_config, runtime, shipped_configs, train
+from timm_lipshift.training import checkpoint, finetune, load_config, runtime, shipped_configs, train
 from timm_lipshift.training.loop import Trainer
 from timm_lipshift.training.run import prepare
 
@@ -26,6 +26,7 @@ TINY = {
     "lipshift_t": ["model.embed_dim=12", "model.depths=[1,1]", "data.crop_padding=1", "batch_size=256"],
     "lipshiftv2_pico": ["model.widths=[16,32]", "model.depths=[1,1]", "optimizer.average_decay=0.5"],
 }
+SMALL_DENSE = ["model.embed_dim=32", "model.depths=[2,2]"]
 
 
 def run(output, *more, name="lipshiftv2_pico"):
@@ -65,6 +66,13 @@ def generated(tmp_path_factory):
     return path
 
 
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    output = tmp_path_factory.mktemp("trained")
+    assert run(output, "max_steps=1") == 0
+    return output
+
+
 def test_the_demo_learns_and_its_figures_are_those_of_the_export(tmp_path, capsys):
     assert main(["demo", "--output", str(tmp_path), "epochs=12"]) == 0
     shown = capsys.readouterr()
@@ -93,21 +101,23 @@ def test_the_papers_family_learns_with_each_loss(tmp_path, capsys, loss):
 
 
 @pytest.mark.parametrize("name", shipped_configs())
-def test_every_shipped_recipe_starts(name, generated, tmp_path):
-    """At its real width, so the largest have no time for an export and a proof."""
-    overrides = ["data.source=digits", "batch_size=4", "runtime.compile=false"]
+def test_every_shipped_recipe_starts(name, generated, trained, tmp_path):
+    """The recipe's own shape is built without weights. A narrow and shallow one takes the step."""
     config = load_config(name, ["data.generated=unread"])
+    overrides = ["data.source=digits", "batch_size=4", "runtime.compile=false"]
     overrides += [f"data.erase={min(config.data.erase, 4)}"]  # digits are 8 pixels wide
-    if (
-        config.model.name.startswith("lipshift_")
-        and config.model.form != "compact"
-        and not config.model.depths
-    ):
-        overrides += ["model.depths=[1,1,1,1]"]
     if name.endswith("generated"):
         overrides += [f"data.generated={generated}", "data.generated_count=100"]
-    if config.model.name.startswith("runs/"):  # it continues an earlier run
-        overrides += ["model.name=lipshiftv2_nano.cifar10"]
+    if not finetune.is_from_scratch(config.model.name):  # it continues a trained model
+        overrides += [f"model.name={trained}"]
+    else:
+        finetune.create(config.model, load_splits("digits").train, None, "meta")
+        if config.model.form == "compact":
+            overrides += [*SMALL_DENSE, "model.compact_widths=[8,16]", "model.compact_depths=[1,1]"]
+        else:
+            overrides += (
+                SMALL_DENSE if config.model.name.startswith("lipshift_") else TINY["lipshiftv2_pico"][:2]
+            )
     trainer = prepare(load_config(name, overrides), tmp_path)
     before = trainer.model.get_classifier().weight.clone()
     assert trainer.step(0).isfinite()
