@@ -32,7 +32,7 @@ CHECKPOINT = Path("checkpoint", "state.safetensors")
 FORMAT = 1
 
 # These leave the weights alone, or are checked through the data's digest.
-_FREE = (
+_FREE_TO_CHANGE = (
     "log_with",
     "validate_every",
     "prove_every",
@@ -43,7 +43,7 @@ _FREE = (
     "data.generated",
     "data.skip_corrupt",
 )
-_MOST_SHOWN = 4
+_MOST_CHANGES_SHOWN = 4
 
 
 def holds_run(output: Path) -> bool:
@@ -212,7 +212,7 @@ def check_same_images(
 ) -> None:
     if digest != earlier.data_digest:
         changes = _changes(earlier.data_outline, outline) if earlier.data_outline else []
-        how = "; ".join(changes[:_MOST_SHOWN]) or "their pixels, labels or order differ"
+        how = "; ".join(changes[:_MOST_CHANGES_SHOWN]) or "their pixels, labels or order differ"
         raise InputError(
             f"Cannot resume: these are not the images that the run in {output} was started on: {how}"
             + (f". {remedy}" if remedy else "")
@@ -234,7 +234,7 @@ def check_processes_agree(progress: Progress, team: World) -> None:
 def _settings(config: dict[str, Any]) -> dict[str, Any]:
     """Validating fills in the keys that an earlier release lacked."""
     flat = flatten(TrainConfig.model_validate(config).model_dump())
-    return {key: value for key, value in flat.items() if key not in _FREE}
+    return {key: value for key, value in flat.items() if key not in _FREE_TO_CHANGE}
 
 
 def _changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:

@@ -35,7 +35,7 @@ Formula = TypeVar("Formula", bound=Callable[..., Tensor])
 
 WARM_UP_ITERATIONS = 8
 
-_INPUT_SCALES, _TOLERANCE = (1.0, 100.0), 1e-3
+_AFFINE_INPUT_SCALES, _AFFINE_TOLERANCE = (1.0, 100.0), 1e-3
 
 
 class SingularVectors(nn.Module):
@@ -363,7 +363,10 @@ def linear_part(layer: nn.Module, x: Tensor) -> Tensor:
 
 
 def is_affine(layer: nn.Module, zeros: Tensor) -> bool:
-    """Say whether the layer is affine in eval mode, with gradients for its weights. `zeros` is one input."""
+    """Say whether the layer is affine in eval mode, with gradients for its weights. `zeros` is one input.
+
+    If so, power iteration can estimate it without knowing what it is.
+    """
     generator = torch.Generator().manual_seed(0)
 
     def noise(like: Tensor) -> Tensor:
@@ -372,10 +375,10 @@ def is_affine(layer: nn.Module, zeros: Tensor) -> bool:
     with in_eval_mode(layer), strict_arithmetic(zeros.device):
         # A branch that starts at scale zero would hide its activation.
         moved = {name: weight + 0.1 * noise(weight) for name, weight in layer.named_parameters()}
-        for scale in _INPUT_SCALES:
+        for scale in _AFFINE_INPUT_SCALES:
             first, second = scale * noise(zeros), scale * noise(zeros)
             y = functional_call(layer, moved, torch.cat([first, second, first + second, zeros]))
-            if not (y[0] + y[1] - y[2] - y[3]).norm() <= _TOLERANCE * y.norm():
+            if not (y[0] + y[1] - y[2] - y[3]).norm() <= _AFFINE_TOLERANCE * y.norm():
                 return False
         with torch.enable_grad():
             return layer(zeros).requires_grad or not any(

@@ -41,7 +41,7 @@ _SET_BY_THE_RUN = ("in_chans", "num_classes", "img_size", "global_pool", "drop_r
 _IMAGES_FOR_HEAD, _LEAST_PER_CLASS, _HEAD_BATCH = 256, 8, 64
 _PIXELS_FOR_MEANS = 1024 * 32 * 32
 
-_WIDTHS, _DEPTHS = (48, 128, 256, 448), (2, 2, 6, 2)
+_COMPACT_WIDTHS, _COMPACT_DEPTHS = (48, 128, 256, 448), (2, 2, 6, 2)
 _DENSE_ONLY = ("drop_rate", "drop_path_rate", "branch_scale", "conv_scale")
 
 
@@ -183,7 +183,9 @@ def compact_for(dense: CertifiedModel, config: ModelConfig, trained: dict[str, A
             f"model.{key} does not apply to the compact form; set it to null, or model.form=dense"
         )
     shape = {}
-    for key, default, most in zip(("widths", "depths"), (_WIDTHS, _DEPTHS), room_in(dense), strict=True):
+    for key, default, most in zip(
+        ("widths", "depths"), (_COMPACT_WIDTHS, _COMPACT_DEPTHS), room_in(dense), strict=True
+    ):
         given = getattr(config, f"compact_{key}")
         if given and trained and given != trained[key]:
             raise InputError(

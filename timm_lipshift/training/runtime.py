@@ -163,9 +163,10 @@ def process_restored() -> Iterator[None]:
             undo.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
         if torch.backends.mps.is_available():
             undo.callback(torch.mps.set_rng_state, torch.mps.get_rng_state())
+        undo.callback(_put_back, os.environ, dict(os.environ))
         # With a run's state left in it, accelerate would refuse the caller another precision.
-        for shared in (os.environ, AcceleratorState._shared_state, PartialState._shared_state):
-            undo.callback(_put_back, shared, dict(shared))
+        for state in (AcceleratorState._shared_state, PartialState._shared_state):
+            undo.callback(_put_back, state, dict(state))
         yield
 
 

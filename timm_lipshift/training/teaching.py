@@ -37,7 +37,7 @@ from . import checkpoint
 from .config import DataConfig
 from .distributed import World
 
-_FILE = "model-labelled.npz"
+_PSEUDO_LABELS = "model-labelled.npz"
 _REASONS = {
     "unreadable": "unreadable",
     "held_out_copies": "copies of validation or test images",
@@ -73,7 +73,7 @@ class PseudoLabels(NamedTuple):
     def save(self, output: Path) -> None:
         """In the layout of a generated set, so that other runs can take it as `--generated`."""
         if self.images is not None:
-            with checkpoint.replacing(output, output / _FILE) as draft:
+            with checkpoint.replacing(output, output / _PSEUDO_LABELS) as draft:
                 np.savez(
                     draft,
                     image=self.images.images.permute(0, 2, 3, 1).numpy(),
@@ -91,7 +91,7 @@ def relabels(data: DataConfig) -> bool:
 def load_pseudo_labels(output: Path, record: dict[str, Any] | None, train: ImageSet) -> PseudoLabels | None:
     if record is None or not record["kept"]:
         return None if record is None else PseudoLabels(record, None)
-    path = output / _FILE
+    path = output / _PSEUDO_LABELS
     if not path.is_file():
         raise InputError(
             f"Cannot resume without {path}, the images that the teacher labelled. Put it back, or start "
