@@ -12,8 +12,9 @@ from tiny_runs import assert_same_bits, before_step, results, tiny
 
 from timm_lipshift.cli import main
 from timm_lipshift.data import ImageSet, Splits, load_splits
-from timm_lipshift.training import load_config, loop, recipe, runtime, validation
+from timm_lipshift.training import load_config, loop, recipe, runtime
 from timm_lipshift.training.loop import Trainer
+from timm_lipshift.training.validation import training_warnings
 
 PICO = load_config("lipshiftv2_pico")
 
@@ -139,7 +140,7 @@ def test_a_collapsed_run_is_warned_of_once_and_before_its_end(tmp_path, capsys):
 )
 def test_symptoms(losses, clean, vra, step, expected):
     history = [{"loss": loss, "clean": clean, "vra": vra} for loss in losses]
-    assert list(validation.training_warnings(history, step, 900, load_splits("digits"), PICO)) == expected
+    assert list(training_warnings(history, step, 900, load_splits("digits"), PICO)) == expected
 
 
 @pytest.mark.parametrize(
@@ -157,9 +158,7 @@ def test_a_short_run_on_24_images_is_not_called_collapsed(validation, loss, step
         for count in (24, validation)
     )
     history = [{"loss": loss, "clean": 0.5, "vra": 0.5}]
-    said = "".join(
-        validation.training_warnings(history, step, 12, Splits(train, held, held, "test"), PICO).values()
-    )
+    said = "".join(training_warnings(history, step, 12, Splits(train, held, held, "test"), PICO).values())
     assert expected in said and bool(said) == bool(expected) and "collapsed" not in said
 
 
