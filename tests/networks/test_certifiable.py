@@ -34,6 +34,11 @@ def written_through_a_view(x):
     return x
 
 
+def aliased_if_channels_last(x):
+    x.permute(0, 2, 3, 1).contiguous().neg_()
+    return x
+
+
 def swallowing(x):
     try:
         return x * x.max().item()
@@ -74,6 +79,11 @@ def swallowing(x):
         (Call(lambda x: torch.zeros(x.shape).add_(x)), "add_"),
         (Call(lambda x: x * 100 if type(x) is torch.Tensor else x), "own logits"),
         (Call(written_through_a_view), "through a view"),
+        (Call(lambda x: F.pad(x[..., 1:].add_(x[..., :-1], alpha=1e-4), (0, 1))), "just written"),
+        (Call(aliased_if_channels_last), "channels-last"),
+        (Call(lambda x: x * 1.0001 if len(x) > 1 else x), "one image"),
+        (Call(lambda x: x.squeeze().flip(1).reshape(x.shape)), "one image"),
+        (Call(lambda x: x + (1 + 1e-4 * torch.rand(4))), "It is random"),
         (Call(swallowing), "'max'"),
         (nn.Linear(5, 5), r"fails on a batch .* in 1 \(Linear\)"),
     ],
@@ -113,6 +123,30 @@ def test_the_bound_follows_weights_settings_and_hooks():
     assert model.lipschitz_constant() == pytest.approx(6 * bound)
     net.register_forward_hook(lambda module, args, logits: logits * 5)
     assert model.lipschitz_constant() == pytest.approx(30 * bound)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize(
+    "trace", [torch.fx.symbolic_trace, lambda net: torch.jit.trace(net, torch.rand(2, *SIZE))]
+)
+def test_a_hook_that_a_copy_would_lose_is_refused(trace):
+    model = certifiable(net := trace(nn.Flatten()), SIZE)
+    net.register_forward_hook(lambda module, args, logits: -logits)
+    with pytest.raises(CertificationError, match="loses its hooks"):
+        model.lipschitz_constant()
+
+
+def test_a_lambda_cannot_keep_the_copy_in_training_mode():
+    net = small()
+    bound = certifiable(net, SIZE).lipschitz_constant()
+    net.register_forward_hook(lambda module, args, logits: logits if net.training else 5 * logits)
+    with pytest.raises(CertificationError, match=r"net.eval\(\)"):
+        certifiable(net, SIZE)
+    assert certifiable(net.eval(), SIZE).lipschitz_constant() == pytest.approx(5 * bound)
+
+
+def test_a_network_may_squeeze_one_image():
+    assert certifiable(Call(lambda x: x.mean((2, 3), keepdim=True).squeeze()), SIZE).num_classes == 3
 
 
 def test_it_trains_and_certifying_disturbs_nothing():
@@ -198,6 +232,7 @@ def test_an_exported_file_gives_the_same_certificates_and_unpickles_nothing(expo
         (b'"use_pickle": false', b'"use_pickle": true', "pickled object"),
         (b"torch.ops.aten.relu_.default", b"torch.ops.aten.from_file.default", "runs 'from_file.default'"),
         (b"torch.ops.aten.relu_.default", b"torch.hub.list", "runs 'torch.hub.list'"),
+        (b"torch.ops.aten.relu_.default", b"torch.ops.aten.relu.out", "another tensor"),
         (b'"storage_offset": {"as_int": 0}', b'"storage_offset": {"as_int": 9}', "damaged"),
         (b'"graph_module"', b'"graph"', "damaged"),
     ],
@@ -208,6 +243,28 @@ def test_a_file_that_asks_for_more_is_refused(exported, tmp_path, old, new, word
             target.writestr(name, source.read(name).replace(old, new))
     with pytest.raises(InputError, match=words):
         open_stored(tmp_path / "other.pt2")
+
+
+@pytest.mark.parametrize(
+    ("op", "rest"),
+    [
+        ("native_batch_norm", lambda short: (None, None, short, short, True, 0.1, 0.1)),
+        ("_weight_norm", lambda short: (short, 0)),
+    ],
+)
+def test_a_file_cannot_reach_beyond_a_tensor(op, rest, tmp_path):
+    def scaled(x, linear):
+        found = getattr(torch.ops.aten, op)(
+            linear.weight, *rest(linear.bias.detach().expand(2, 4).flatten()[:4])
+        )
+        return x * (found[0] if op == "native_batch_norm" else found)
+
+    program = torch.export.export(small(Call(scaled, nn.Linear(4, 4))), (torch.rand(2, *SIZE),))
+    (part,) = program.graph.find_nodes(op="call_function", target=torch.ops.aten.slice.Tensor)
+    part.update_arg(3, 2)
+    torch.export.save(program, tmp_path / "net.pt2")
+    with pytest.raises(CertificationError, match="do not fit"):
+        open_stored(tmp_path / "net.pt2")
 
 
 def test_the_commands_take_an_exported_file(exported, photos, capsys):

@@ -195,6 +195,13 @@ def test_a_branch_that_cancels_leaves_its_rounding_in_the_allowance(exact):
     assert certifiable(net, (1, 1, 2)).certify(x, exact=exact).radius == 0
 
 
+@pytest.mark.parametrize("reduce", [torch.mean, torch.sum, torch.linalg.vector_norm])
+def test_the_exact_path_never_rounds_to_float32(reduce):
+    model = certifiable(Call(lambda x: reduce(x + 1000, dim=(2, 3), dtype=torch.float32)), (2, 1, 1))
+    x = 0.5 + torch.tensor([2.9e-5, 3.2e-5], dtype=torch.float64).view(2, 1, 1)
+    assert model.certify(x, exact=True).radius.item() == pytest.approx(3e-6 / math.sqrt(2), rel=1e-3)
+
+
 def test_radii_end_before_anything_overflows():
     net, x = Call(lambda x: (x * 1e29 * 1e29).tanh().flatten(1)), torch.tensor([0.0, 0.5]).view(1, 1, 1, 2)
     assert certifiable(net, (1, 1, 2)).certify(x).radius == 0

@@ -108,7 +108,8 @@ class ExportedNetwork(nn.Module):
         for step in self.calls:
             name_place(x, step.place)
             op, args = operation(step.op), {name: fill(item) for name, item in step.args.items()}
-            output = call(op, named_arguments(op, (), args))
+            _require_fitting_sizes(kind_of(op), args := named_arguments(op, (), args))
+            output = call(op, args)
             values.update(zip(step.outputs, [output] if isinstance(output, Tensor) else output, strict=False))
         return values[self.output]
 
@@ -149,6 +150,16 @@ class ExportedNetwork(nn.Module):
         self.classes = None if names is None else names.decode().splitlines()
 
 
+def _require_fitting_sizes(kind: str, args: dict[str, Any]) -> None:
+    """PyTorch does not check these, and would read or write beyond a tensor's memory."""
+    if "batch_norm" in kind:
+        held = (args[name] for name in ("weight", "bias", "running_mean", "running_var"))
+        if any(tensor is not None and tensor.shape != args["input"].shape[1:2] for tensor in held):
+            raise InputError(f"the weights of {kind!r} do not fit its input")
+    if kind == "_weight_norm" and args["dim"] != -1 and args["g"].numel() != args["v"].shape[args["dim"]]:
+        raise InputError(f"the lengths of {kind!r} do not fit its weight")
+
+
 def _tensor(files: dict[str, bytes], folder: str, entry: dict[str, Any]) -> Tensor:
     if entry["use_pickle"]:
         raise InputError("it holds a pickled object, which could run any code. Export plain tensors only")
@@ -183,6 +194,8 @@ def _calls(nodes: list[dict[str, Any]], sizes: dict[str, list[int | None]], imag
                 raise InputError(
                     "it has no known Lipschitz bound. If it only works out a weight, export model.frozen()"
                 )
+            if any(slot.is_out for slot in operation(name)._schema.arguments):
+                raise InputError("it writes its result into another tensor")
             args = {item["name"]: _argument(item["arg"]) for item in node["inputs"]}
             held = (
                 item for value in args.values() for item in (value if isinstance(value, list) else [value])

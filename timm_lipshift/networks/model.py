@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import chain
 from typing import Any, NoReturn
 from weakref import WeakKeyDictionary
@@ -19,7 +20,7 @@ from ..layers.limits import MOST_NUMBERS, require_affordable_size, require_withi
 from ..models.base import DEFAULT_EPS, CertifiedModel, as_classes, as_eps
 from ..models.inference import require_true_float32, strict_arithmetic
 from ..models.pixels import as_pixels
-from .graph import Graph, Node
+from .graph import Graph, Node, Result, leaves
 from .operations import operation
 from .proof import GraphProof
 from .recording import name_place, private_copy, record
@@ -188,10 +189,29 @@ class CertifiableNetwork(CertifiedModel):
             with torch.inference_mode(False), strict_arithmetic(self._like().device):
                 with private_arithmetic():
                     proof = GraphProof(graph)
-                _require_repeatable(graph, record(copy, self._probe(3)))
+                self._require_repeatable(graph, record(copy, self._probe(3)))
                 _require_same_logits(graph, copy, self._probe(5))
+                for x in (self._probe(1), self._probe(2).contiguous(memory_format=torch.channels_last)):
+                    _require_same_if_it_runs(graph, copy, x)
             _PROOFS[self] = proof
         return proof
+
+    def _require_repeatable(self, first: Graph, second: Graph) -> None:
+        if first.equals(second):
+            return
+        # Weights that drift do so alike in two copies. Noise, however small, does not.
+        twin = private_copy(fresh := private_copy(self))
+        is_drift = record(fresh, self._probe(2)).equals(record(twin, self._probe(3)))
+        if not (is_drift and first.has_form_of(second) and _constants_agree(first, second)):
+            raise CertificationError(
+                "Cannot certify: in eval mode, two passes of the network compute different functions. "
+                "It is random, changes its own weights, or depends on the size of the batch"
+            )
+        warnings.warn(
+            "This network changes its weights a little at each pass, even in eval mode, so a certificate is "
+            "for its next pass alone. Predict with model.frozen(), which holds them still",
+            stacklevel=4,
+        )
 
 
 class _Replay(nn.Module):
@@ -232,18 +252,36 @@ def _by_channel(name: str, values: Any, channels: int, like: Tensor) -> Tensor:
     return tensor
 
 
-def _require_repeatable(first: Graph, second: Graph) -> None:
-    if first.equals(second):
+def _require_same_if_it_runs(graph: Graph, net: nn.Module, x: Tensor) -> None:
+    """For one image, or another layout. Many networks fail on those, or squeeze them, which is harmless."""
+    try:
+        found = net(x.clone())
+    except Exception:  # the user's code may raise anything
         return
-    if not (first.has_form_of(second) and all(map(_agree, first.constants, second.constants))):
+    is_same = isinstance(found, Tensor) and found.numel() == (expected := graph.run(x)).numel()
+    is_same = is_same and _agree(expected, found.reshape(expected.shape))
+    with suppress(CertificationError):
+        other = record(net, x)
+        is_same = is_same and _work(graph) == _work(other) and _constants_agree(graph, other)
+    if not is_same:
         raise CertificationError(
-            "Cannot certify: in eval mode, two passes of the network compute different functions. "
-            "It is random, changes its own weights, or depends on the size of the batch"
+            "Cannot certify: the network computes another function for "
+            + ("a batch of one image" if len(x) == 1 else "images that lie channels-last in memory")
         )
-    warnings.warn(
-        "This network changes its weights a little at each pass, even in eval mode, so a certificate is for "
-        "its next pass alone. Predict with model.frozen(), which holds them still",
-        stacklevel=4,
+
+
+def _work(graph: Graph) -> list[object]:
+    """List all operations but reshapes, with their settings."""
+    return [
+        (node.op, [item for item in leaves(node.args) if not isinstance(item, Result)])
+        for node in graph.nodes
+        if node.kind != "reshape"
+    ]
+
+
+def _constants_agree(first: Graph, second: Graph) -> bool:
+    return all(
+        a.shape == b.shape and _agree(a, b) for a, b in zip(first.constants, second.constants, strict=True)
     )
 
 

@@ -91,6 +91,8 @@ def plain_form(op: Any, args: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         return spelled(
             aten.native_batch_norm.default, *tensors, args.get("training", False), 0.0, args["eps"]
         )
+    if op in KNOWN and "dtype" in args:  # or it would round to float32 on the exact path too
+        return op, args | {"dtype": None}
     if op is aten.index.Tensor:
         *before, index = args["indices"]
         is_list = type(index) is Tensor and index.ndim == 1 and index.dtype == torch.int64

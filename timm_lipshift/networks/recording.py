@@ -4,7 +4,8 @@ The network is given a tensor whose values it cannot read. So whatever else it c
 parametrised weight, is a constant, and its path through the code is the same for every image.
 """
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Iterator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
@@ -91,7 +92,7 @@ class _Recorder:
             if operations.changes_nothing(op, named):
                 return named["self"]
             if twin := operations.out_of_place(op):
-                return self._write(named["self"], self._record(twin, named))
+                return self._write(named["self"], named.get("other"), self._record(twin, named))
             return self._record(op, named)
         except CertificationError as error:
             raise self.refuse(kind_of(op), error) from None
@@ -105,9 +106,11 @@ class _Recorder:
             raise CertificationError("its input was changed in place through a view. Write that out of place")
         return x.node
 
-    def _write(self, target: Tensor, result: _Traced) -> _Traced:
+    def _write(self, target: Tensor, other: object, result: _Traced) -> _Traced:
         if not isinstance(target, _Traced) or target.shape != result.shape:
             raise CertificationError("it writes activations into a tensor that does not come from the input")
+        if isinstance(other, _Traced) and other is not target and other.memory is target.memory:
+            raise CertificationError("it may read entries that it has just written. Write that out of place")
         target.memory.writes += 1
         target.node, target.writes_seen = result.node, target.memory.writes
         return target
@@ -199,15 +202,47 @@ def private_copy(net: nn.Module) -> nn.Module:
     held = (item for module in net.modules() for item in leaves(vars(module)) if isinstance(item, Tensor))
     ready = {id(tensor): tensor.detach().clone() for tensor in held if not tensor.is_leaf}
     try:
-        copy = deepcopy(net, ready)
+        copy, captured = deepcopy(net, ready), set(map(id, _captured_by_functions(net)))
     except Exception as error:  # whatever it holds may raise anything
         raise CertificationError(f"Cannot certify a network that cannot be copied: {error}") from error
+    copies = dict(copy.named_modules(remove_duplicate=False))
+    for path, module in net.named_modules(remove_duplicate=False):
+        place = place_name(path, type(module).__name__) or "the network"
+        if _additions(module) != _additions(copies.get(path)):  # torch.fx and torch.jit drop them
+            raise CertificationError(
+                f"Cannot certify: a copy of {place} loses its hooks or its replaced forward. "
+                "Put those on an ordinary module around it"
+            )
+        if module.training and id(module) in captured:
+            raise CertificationError(
+                f"Cannot certify: a function holds on to {place} itself, so a copy would still run that "
+                "in training mode. Call net.eval() first"
+            )
     copy.eval()
     return copy
 
 
+def _additions(module: nn.Module | None) -> list[int]:
+    """Count what a call runs besides the forward of the module's class."""
+    own = {} if module is None else vars(module)
+    hooks = [len(own.get(name, ())) for name in ("_forward_pre_hooks", "_forward_hooks")]
+    return [*hooks, "forward" in own and not isinstance(own["forward"], torch.ScriptMethod)]
+
+
+def _captured_by_functions(net: nn.Module) -> Iterator[object]:
+    """Give what a network's lambdas and hooks refer to. A copy shares those functions."""
+    for module in net.modules():
+        for function in filter(inspect.isfunction, leaves(vars(module))):
+            names = inspect.getclosurevars(function)
+            for item in leaves([names.nonlocals, names.globals, function.__defaults__]):
+                yield item.__self__ if inspect.ismethod(item) else item
+
+
 def record(net: nn.Module, x: Tensor) -> Graph:
-    """Record a pass over a batch of two or more. It sets hooks for a while, so give it a private copy."""
+    """Record a pass. It sets hooks for a while, so give it a private copy.
+
+    Only a batch of two or more shows whether images stay apart.
+    """
     recorder, handles = _Recorder(x), []
 
     def enter(place: str, *_: object) -> None:

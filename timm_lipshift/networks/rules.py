@@ -250,7 +250,6 @@ class Steps:
             terms = math.prod(
                 side // count + 2 for side, count in zip(shape[2:], node.shape[2:], strict=True)
             )
-        node = replace(node, args=node.args | {"dtype": None})
         return *largest_sums(lambda x: node.run({source: x}, []), shape), terms
 
     # Copies of entries
