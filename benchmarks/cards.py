@@ -15,10 +15,17 @@ from typing import Any
 from timm_lipshift.data import ImageSet, load_splits
 from timm_lipshift.data.readers import npz
 from timm_lipshift.errors import CertificationError, CheckFailedError, InputError
-from timm_lipshift.hub import packaged, render_card
-from timm_lipshift.hub.measurement import describe, measure_accuracy
-from timm_lipshift.hub.record import HIDDEN_PATH, Attack, CardRecord, Stage
-from timm_lipshift.hub.runs import RunResults, public_settings
+from timm_lipshift.hub import records, render_card
+from timm_lipshift.hub.records import (
+    HIDDEN_PATH,
+    Attack,
+    CardRecord,
+    RunResults,
+    Stage,
+    describe,
+    measure_accuracy,
+    public_settings,
+)
 from timm_lipshift.models.shipped import SHIPPED
 from timm_lipshift.training import load_config, shipped_configs
 
@@ -45,7 +52,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (InputError, CertificationError, CheckFailedError) as error:
         print(f"cards.py: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
-    folder = packaged.cards_folder()
+    folder = records.cards_folder()
     folder.mkdir(exist_ok=True)
     for suffix, content in (("json", record.model_dump_json(indent=2) + "\n"), ("md", render_card(record))):
         (folder / f"{args.name}.{suffix}").write_bytes(content.encode())
@@ -64,10 +71,10 @@ def build_record(args: argparse.Namespace) -> CardRecord:
     if args.attack:
         changes["attack"] = Attack.read(args.attack)
 
-    model = packaged.open_packaged(args.name)
+    model = records.open_packaged(args.name)
     record = found = describe(model, args.name, SHIPPED[args.name].path)
     try:
-        record = packaged.read_record(args.name, found)
+        record = records.read_record(args.name, found)
     except (InputError, CheckFailedError):  # of a record about other weights, nothing carries over
         if not args.data:
             raise

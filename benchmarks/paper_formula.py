@@ -15,8 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from timm_lipshift.audit import autoattack_l2, minimum_norm_l2
-from timm_lipshift.audit.evaluation import predict
 from timm_lipshift.audit.figures import share_text
+from timm_lipshift.audit.metrics import predict
 from timm_lipshift.data import ImageSet, load_splits
 from timm_lipshift.hub import markdown
 from timm_lipshift.models import CertifiedModel, open_model

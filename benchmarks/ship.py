@@ -4,11 +4,11 @@ import argparse
 
 from safetensors.torch import save_file
 
-from timm_lipshift.drafts import drafting
+from timm_lipshift.atomic import atomic_write
 from timm_lipshift.models import LipShiFT, class_names, open_model
-from timm_lipshift.models.core import with_unit_gain
 from timm_lipshift.models.placement import compact_inside
 from timm_lipshift.models.shipped import SHIPPED
+from timm_lipshift.models.widening import with_unit_gain
 
 
 def main() -> None:
@@ -23,7 +23,7 @@ def main() -> None:
     if isinstance(model, LipShiFT):
         compact = compact_inside(model)
         state = compact.state_dict() if compact else with_unit_gain(state)
-    with drafting(shipped.path) as draft:
+    with atomic_write(shipped.path) as draft:
         save_file({name: tensor.half().contiguous() for name, tensor in state.items()}, draft)
 
 

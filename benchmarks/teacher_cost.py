@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from timm_lipshift.audit import evaluate, pgd_l2
 from timm_lipshift.audit.figures import share_text
-from timm_lipshift.audit.runs import Run
+from timm_lipshift.audit.results import Run
 from timm_lipshift.data import ImageSet
 from timm_lipshift.data.teaching import Teacher, default_teacher
 from timm_lipshift.data.teaching.teacher import first_of_each_class

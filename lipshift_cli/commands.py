@@ -1,4 +1,4 @@
-"""The arguments of each command. `timm_lipshift.cli` has the file of the same name that runs it."""
+"""The arguments of each command. `timm_lipshift.cli` runs it, as `<name>_command`."""
 
 from argparse import ArgumentParser
 from pathlib import Path

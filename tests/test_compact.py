@@ -12,7 +12,7 @@ from tiny_runs import CALM, assert_same_bits, before_step, in_processes, results
 from timm_lipshift import InputError
 from timm_lipshift.audit import minimum_norm_l2
 from timm_lipshift.cli.main import main, parse
-from timm_lipshift.cli.train import _plan
+from timm_lipshift.cli.training import _plan
 from timm_lipshift.data import load_splits
 from timm_lipshift.layers import BatchCenter, PatchConv
 from timm_lipshift.layers.conv import orthogonal_

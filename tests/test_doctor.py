@@ -7,11 +7,9 @@ import pytest
 import torch
 from packaging.requirements import Requirement
 
-from timm_lipshift import Certificate
+from timm_lipshift import Certificate, doctor
 from timm_lipshift.cli import main
-from timm_lipshift.doctor import examination, machine, shipped_model, short_run
-from timm_lipshift.doctor.shipped_model import ShippedModel
-from timm_lipshift.doctor.short_run import ShortRun
+from timm_lipshift.doctor import ShippedModel, ShortRun
 from timm_lipshift.errors import CheckFailedError
 from timm_lipshift.models import base
 from timm_lipshift.training import checkpoint
@@ -66,8 +64,8 @@ def test_failures_are_named_and_stop_no_other_check(monkeypatch, capsys):
     def crash(*_, **__):
         raise RuntimeError("no kernel\nimage")
 
-    monkeypatch.setattr(short_run, "train", crash)
-    monkeypatch.setattr(examination, "_MODELS", ["lipshiftv2_nano.cifar10"])
+    monkeypatch.setattr(doctor, "train", crash)
+    monkeypatch.setattr(doctor, "_MODELS", ["lipshiftv2_nano.cifar10"])
     assert main(["doctor"]) == 1
     out, err = capsys.readouterr()
     assert "FAILED training lipshift: RuntimeError: no kernel image (test_doctor.py" in out
@@ -84,22 +82,22 @@ def test_a_bad_setting_or_a_launcher_is_bad_input(monkeypatch, capsys):
 
 
 def test_an_old_version_fails_but_a_vendors_build_does_not(monkeypatch):
-    monkeypatch.setattr(machine, "requirements", lambda: [Requirement("torch>=2.9"), Requirement("absent")])
-    monkeypatch.setattr(machine, "installed_version", {"torch": "2.9.0a0+vendor"}.get)
-    assert machine.check_versions().endswith("Not installed: absent")
-    monkeypatch.setattr(machine, "installed_version", {"torch": "2.8.0"}.get)
+    monkeypatch.setattr(doctor, "requirements", lambda: [Requirement("torch>=2.9"), Requirement("absent")])
+    monkeypatch.setattr(doctor, "installed_version", {"torch": "2.9.0a0+vendor"}.get)
+    assert doctor.check_versions().endswith("Not installed: absent")
+    monkeypatch.setattr(doctor, "installed_version", {"torch": "2.8.0"}.get)
     with pytest.raises(CheckFailedError, match=r"torch is 2\.8\.0, and must be >=2\.9"):
-        machine.check_versions()
+        doctor.check_versions()
 
 
 def test_a_gpu_that_torch_cannot_use_fails_unless_it_was_hidden(monkeypatch):
-    monkeypatch.setattr(machine, "_gpu_of_the_driver", lambda: "Some Card")
+    monkeypatch.setattr(doctor, "_gpu_of_the_driver", lambda: "Some Card")
     for name in ("ACCELERATE_USE_CPU", "CUDA_VISIBLE_DEVICES"):
         monkeypatch.delenv(name, raising=False)
     with pytest.raises(CheckFailedError, match="nvidia-smi lists Some Card"):
-        machine.check_device(CPU)
+        doctor.check_device(CPU)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert machine.check_device(CPU).startswith("cpu")
+    assert doctor.check_device(CPU).startswith("cpu")
 
 
 def test_training_fails_if_it_learns_nothing_or_runs_elsewhere(tmp_path, on_cpu):
@@ -127,11 +125,11 @@ def test_resume_fails_if_the_optimisers_state_is_lost(tmp_path, monkeypatch, on_
 
 def test_only_a_device_may_drift_and_only_a_little():
     weights, device = torch.ones(4, dtype=torch.float64), torch.device("cuda")
-    assert "bit-identical" in short_run.compare(weights, weights, device)
-    assert "by up to 1.0e-06" in short_run.compare(weights, weights + 1e-6, device)
+    assert "bit-identical" in doctor.compare(weights, weights, device)
+    assert "by up to 1.0e-06" in doctor.compare(weights, weights + 1e-6, device)
     for change, where in [(1e-6, CPU), (0.5, device), (torch.nan, device)]:
         with pytest.raises(CheckFailedError, match="weights differ"):
-            short_run.compare(weights, weights + change, where)
+            doctor.compare(weights, weights + change, where)
 
 
 @pytest.mark.parametrize(
@@ -149,9 +147,9 @@ def test_wrong_certificates_fail(nano, monkeypatch, change, message):
 
 
 def test_logits_as_coarse_as_tf32_fail(nano, monkeypatch):
-    logits = shipped_model._logits
+    logits = doctor._logits
     monkeypatch.setattr(
-        shipped_model,
+        doctor,
         "_logits",
         lambda model, x, exact: logits(model, x if exact else x.half().float(), exact),
     )
@@ -177,6 +175,6 @@ def test_the_attack_fails_on_a_false_radius_or_without_gradients(nano, monkeypat
     ):
         ShippedModel(nano.name, CPU).check_attack()
     for name in ("pgd_l2", "minimum_norm_l2"):
-        monkeypatch.setattr(shipped_model, name, lambda model, x, *_: x)
+        monkeypatch.setattr(doctor, name, lambda model, x, *_: x)
     with pytest.raises(CheckFailedError, match="changed no label"):
         nano.check_attack()

@@ -8,25 +8,25 @@ import stat
 import pytest
 from tiny_runs import tiny
 
-from timm_lipshift import drafts
+from timm_lipshift import atomic
+from timm_lipshift.atomic import atomic_write
 from timm_lipshift.cli import main
-from timm_lipshift.drafts import drafting
 from timm_lipshift.hub import export_model, load_model
 
 
 def write(target):
-    with drafting(target) as draft:
+    with atomic_write(target) as draft:
         draft.write_text("whole")
 
 
 def die_while_writing(target):
-    with drafting(target) as draft:
+    with atomic_write(target) as draft:
         draft.write_text("torn")
         os.kill(os.getpid(), signal.SIGKILL)
 
 
 def test_the_next_write_clears_a_killed_writers_draft_and_spares_a_live_ones(tmp_path):
-    with drafting(tmp_path / "slow") as draft:
+    with atomic_write(tmp_path / "slow") as draft:
         draft.write_text("slow")
         process = multiprocessing.get_context("fork").Process(
             target=die_while_writing, args=[tmp_path / "torn"]
@@ -59,8 +59,8 @@ def test_a_file_system_without_locks_can_be_written_to(tmp_path, monkeypatch):
     def refuse(self):
         raise OSError("No locks available")
 
-    monkeypatch.setattr(drafts.FileLock, "acquire", refuse)
-    with drafting(tmp_path / "slow") as draft:
+    monkeypatch.setattr(atomic.FileLock, "acquire", refuse)
+    with atomic_write(tmp_path / "slow") as draft:
         draft.touch()
         write(tmp_path / "next")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["next", "slow"]

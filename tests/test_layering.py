@@ -11,7 +11,7 @@ ORDER = [
     "moved",
     "terminal",
     "errors",
-    "drafts",
+    "atomic",
     "requirements",
     "bounds",
     "layers",
@@ -29,7 +29,7 @@ ORDER = [
 @pytest.mark.parametrize("part", ORDER[5:])
 def test_imports_point_one_way_so_no_certificate_can_reach_an_estimate(part):
     imported = set()
-    for path in (PACKAGE / part).rglob("*.py"):
+    for path in (*PACKAGE.glob(f"{part}.py"), *PACKAGE.glob(f"{part}/**/*.py")):
         package = ".".join(path.relative_to(PACKAGE.parent).parent.parts)
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.ImportFrom):

@@ -16,7 +16,7 @@ from timm_lipshift.cli import main
 from timm_lipshift.data import load_splits, open_samples, stored_images
 from timm_lipshift.errors import InputError
 from timm_lipshift.hub.card import render_card
-from timm_lipshift.hub.staging import stage
+from timm_lipshift.hub.push import stage
 from timm_lipshift.models import open_model
 from timm_lipshift.training.loop import Trainer
 

@@ -13,8 +13,8 @@ from timm_lipshift import InputError
 from timm_lipshift.bounds import Enclosure, convolution_bound
 from timm_lipshift.cli import main
 from timm_lipshift.models import class_names, open_model
-from timm_lipshift.models.core import expand_core, with_unit_gain
 from timm_lipshift.models.shipped import SHIPPED, nearest
+from timm_lipshift.models.widening import expand_core, with_unit_gain
 
 
 @pytest.fixture

@@ -20,7 +20,7 @@ def test_every_name_imports_and_takes_its_arguments(module):
     for name, arguments in NAMES[module].items():
         found = reduce(getattr, name.split("."), import_module(module))
         if arguments:
-            now = [key for key in inspect.signature(found).parameters if key != "self"]
+            now = [key for key in inspect.signature(found).parameters if key not in ("self", "cls")]
             in_order = [key for key in arguments.split() if key[0] != "*"]
             assert now[: len(in_order)] == in_order, name
             assert set(arguments.replace("*", "").split()) <= set(now), name

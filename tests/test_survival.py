@@ -16,7 +16,7 @@ import pytest
 import torch
 from tiny_runs import assert_same_bits, before_step, in_processes, losses, tiny
 
-from timm_lipshift import InputError, drafts
+from timm_lipshift import InputError, atomic
 from timm_lipshift.cli import main
 from timm_lipshift.data import load_splits
 from timm_lipshift.training import checkpoint
@@ -36,7 +36,7 @@ def saved_step(output):
 
 def die_while_writing(name, nth, rank):
     """Tear the draft, as a kill in the middle of its write would."""
-    flush, seen = drafts._flush, count()
+    flush, seen = atomic._flush, count()
 
     def dying(path):
         if path.name == name and next(seen) == nth:
@@ -44,7 +44,7 @@ def die_while_writing(name, nth, rank):
             os.kill(os.getpid(), signal.SIGKILL)
         flush(path)
 
-    drafts._flush = dying
+    atomic._flush = dying
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from tiny_runs import FAMILIES, assert_same_bits, before_step, in_processes, res
 
 from timm_lipshift.cli import main
 from timm_lipshift.data.teaching import Teacher
-from timm_lipshift.hub.runs import with_run
+from timm_lipshift.hub.records import with_run
 from timm_lipshift.training import lesson_recipe, load_config, teaching
 from timm_lipshift.training.loop import Trainer
 from timm_lipshift.training.run import prepare
@@ -76,7 +76,7 @@ def test_a_run_keeps_the_right_images_and_says_so(capsys):
 
 def test_the_card_names_a_public_teacher_and_hides_a_local_one():
     from timm_lipshift.hub import render_card
-    from timm_lipshift.hub.record import CardRecord
+    from timm_lipshift.hub.records import CardRecord
 
     assert main(command("run", "--unlabelled", "more")) == 0
     shipped = CardRecord.read(Path(__file__).parent.parent / "hub_cards/lipshift_t.cifar10.json")

@@ -14,7 +14,7 @@ from timm.models._hub import save_for_hf
 from torch.overrides import TorchFunctionMode
 
 from timm_lipshift.audit import Baseline, Inputs, attack, autoattack_l2, minimum_norm_l2, pgd_l2
-from timm_lipshift.audit.device import best_device
+from timm_lipshift.audit.attack import best_device
 from timm_lipshift.cli import main
 from timm_lipshift.hub import load_model
 from timm_lipshift.layers import conv

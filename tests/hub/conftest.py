@@ -18,7 +18,7 @@ from loopback_hub import TOKEN, LoopbackHub
 from reference import small_model
 from safetensors.torch import save_file
 
-from timm_lipshift.hub import packaged
+from timm_lipshift.hub import records
 from timm_lipshift.models.shipped import SHIPPED, Shipped
 
 
@@ -100,7 +100,7 @@ def stand_ins(monkeypatch, tmp_path):
     for name, (arguments, model) in entries.items():
         SHIPPED[name] = StandIn(name, arguments=arguments, file=tmp_path / f"{name}.safetensors")
         save_file(model.state_dict(), SHIPPED[name].path, metadata={"so that": "a re-export would differ"})
-    monkeypatch.setattr(packaged, "cards_folder", lambda: tmp_path / "hub_cards")
+    monkeypatch.setattr(records, "cards_folder", lambda: tmp_path / "hub_cards")
     yield SHIPPED
     SHIPPED.clear()
     SHIPPED.update(real)

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 
 from timm_lipshift.errors import InputError
-from timm_lipshift.hub import CardRecord, packaged, render_card
-from timm_lipshift.hub.runs import public_settings
+from timm_lipshift.hub import CardRecord, records, render_card
+from timm_lipshift.hub.records import public_settings
 from timm_lipshift.training import load_config, shipped_configs
 from timm_lipshift.training.config_files import flatten
 
@@ -46,7 +46,7 @@ RECORD = CardRecord(
 
 
 def record_of(name):
-    return CardRecord.read(packaged.cards_folder() / f"{name}.json")
+    return CardRecord.read(records.cards_folder() / f"{name}.json")
 
 
 def attack_file(folder, **changes):
@@ -113,7 +113,7 @@ def test_no_choice_in_a_shipped_recipe_is_taken_for_a_path():
 
 
 def test_the_script_measures_the_weights_as_loaded(measured, tmp_path):
-    model = packaged.open_packaged(NANO)
+    model = records.open_packaged(NANO)
     # Plain colours spread the radii, and the model's own labels make most of them count.
     images = (torch.rand(60, 3, 1, 1) * 255).byte().expand(-1, -1, 32, 32)
     label, radius, _ = model.certify(images)
@@ -126,7 +126,7 @@ def test_the_script_measures_the_weights_as_loaded(measured, tmp_path):
     assert 1 > record.accuracy.clean == int(right.sum()) / 60 > expected[0][1] > expected[2][1]
     assert (record.lipschitz, record.note) == (model.lipschitz_constant(), f"All of {NANO}.")
 
-    card = (packaged.cards_folder() / f"{NANO}.md").read_text(encoding="utf-8")
+    card = (records.cards_folder() / f"{NANO}.md").read_text(encoding="utf-8")
     assert card == render_card(record) and str(tmp_path) not in card
 
 
@@ -158,7 +158,7 @@ def test_an_attack_is_added_alone_and_lasts_as_long_as_the_weights(measured, sta
     assert record_of(NANO).attack.robust == 0.712 and record_of(NANO).replace(attack=None) == before
     assert cards_script(NANO, *measured) == 0 and record_of(NANO).attack
 
-    weights = {name: tensor * 0.5 for name, tensor in packaged.open_packaged(NANO).state_dict().items()}
+    weights = {name: tensor * 0.5 for name, tensor in records.open_packaged(NANO).state_dict().items()}
     save_file(weights, stand_ins[NANO].path)
     assert cards_script(NANO, "--attack", attack) == 1
     assert cards_script(NANO, *measured) == 0 and not record_of(NANO).attack and not record_of(NANO).note

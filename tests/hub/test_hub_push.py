@@ -26,7 +26,7 @@ from safetensors.torch import load_file, save_file
 from timm_lipshift.audit import Predictor
 from timm_lipshift.cli import main
 from timm_lipshift.errors import CheckFailedError, InputError
-from timm_lipshift.hub import check_push_access, export_model, load_model, packaged, push_model, staging
+from timm_lipshift.hub import check_push_access, export_model, load_model, push, push_model, records
 from timm_lipshift.models import class_names, open_model, weights_digest
 from timm_lipshift.training import load_config
 
@@ -202,7 +202,7 @@ def test_what_cannot_be_proven_is_not_pushed(hub, folder, capsys):
 
 
 def test_an_export_that_loads_as_something_else_is_not_pushed(hub, folder, monkeypatch):
-    monkeypatch.setattr(staging, "export_model", lambda model, into, classes: exported(into))
+    monkeypatch.setattr(push, "export_model", lambda model, into, classes: exported(into))
     with pytest.raises(CheckFailedError, match="different weights"):
         push_model(folder, REPO)
     assert not hub.requests
@@ -248,7 +248,7 @@ def test_another_runs_config_stays_off_the_card(hub, folder, caplog):
 
 
 def test_an_export_carries_no_old_names_and_no_paths(stand_ins, tmp_path):
-    model = packaged.open_packaged(NANO)
+    model = records.open_packaged(NANO)
     model.pretrained_cfg.update(label_descriptions={"airplane": "flies"}, notes=(str(tmp_path),))
     new = tuple("abcdefghij")
     for classes, expected in ((new, new), (None, tuple("0123456789"))):
@@ -268,7 +268,7 @@ def test_all_publishes_the_packaged_files_which_the_namespace_then_serves(
     assert capsys.readouterr().out.split() == [f"{hub.url}/lab/{name}" for name in stand_ins]
     assert not any("/resolve/" in request for request in hub.requests)
     for name, shipped in stand_ins.items():
-        repo, model = hub.repos[f"lab/{name}"], packaged.open_packaged(name)
+        repo, model = hub.repos[f"lab/{name}"], records.open_packaged(name)
         assert repo.pushes == 1 and repo.files["model.safetensors"] == shipped.path.read_bytes()
         assert set(repo.files) == FILES | ({"expanded.safetensors"} if name == TINY else set())
         card = card_of(hub, f"lab/{name}")
@@ -298,7 +298,7 @@ def test_a_shipped_name_without_its_tag_is_the_default(hub, measured, stand_ins)
 
 
 def test_one_stale_or_missing_card_stops_all(hub, measured, capsys):
-    path = packaged.cards_folder() / f"{TINY}.json"
+    path = records.cards_folder() / f"{TINY}.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"weights_sha256": "0" * 64}))
     capsys.readouterr()
     fails(capsys, ["push", "--all", "lab"], 1, "weights_sha256 differs")

@@ -5,8 +5,7 @@ from hub_support import ROOT, run_snippets
 
 from timm_lipshift.data.readers import npz
 from timm_lipshift.hub import CardRecord, render_card
-from timm_lipshift.hub.measurement import RADII, describe, measure_accuracy
-from timm_lipshift.hub.packaged import cards_folder
+from timm_lipshift.hub.records import RADII, cards_folder, describe, measure_accuracy
 from timm_lipshift.models.shipped import SHIPPED
 from timm_lipshift.training import load_config
 

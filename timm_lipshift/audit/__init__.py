@@ -1,20 +1,15 @@
 """Measure a model's certificates, write and check them, try to break them, and answer with them."""
 
 from .abstention import Abstention
-from .attack import Attack
-from .autoattack import autoattack_l2
-from .baseline import Baseline
+from .adversarial import autoattack_l2, minimum_norm_l2, pgd_l2
+from .attack import Attack, Baseline
 from .calibration import Calibration
-from .certification import Certification
-from .evaluation import evaluate
-from .image_map import ImageMap
-from .inputs import Inputs
-from .minimum_norm import minimum_norm_l2
-from .pgd import pgd_l2
+from .certification import Certification, write_certificate
+from .inputs import ImageMap, Inputs
+from .metrics import evaluate
 from .predictor import Answer, Predictor
 from .records import read_certificate
 from .verification import verify
-from .writers import write_certificate
 
 __all__ = [
     "Abstention",

@@ -1,11 +1,14 @@
-"""Certify a stream of images on the exact path, as the records of a certificate file."""
+"""Certify a stream of images on the exact path, and write them as they come, to JSON or CSV."""
 
+import csv
 import hashlib
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from copy import deepcopy
 from pathlib import Path
+from typing import TextIO
 
 import timm
 import torch
@@ -13,18 +16,29 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from .. import __version__
+from ..atomic import atomic_write
 from ..bounds import product_up
 from ..errors import InputError
 from ..models import CertifiedModel, class_names, shape_of, weights_digest
 from ..models.identity import architecture_of, stored_name
 from ..networks import CertifiableNetwork
 from ..networks.sources import open_stored
-from . import records
-from .evaluation import batch_size_for
 from .inputs import Inputs
-from .records import CertificateFile, DataRecord, Footer, Header, ImageRecord, LayerRecord
-from .runs import default_eps, run_of
-from .tally import Tally
+from .metrics import Tally, batch_size_for
+from .records import (
+    IN_MEMORY,
+    KIND,
+    CertificateFile,
+    DataRecord,
+    Footer,
+    Header,
+    ImageRecord,
+    LayerRecord,
+    ModelRecord,
+    Record,
+    ThreatModel,
+)
+from .results import default_eps, run_of
 
 RELATIVE_SLACK, ABSOLUTE_SLACK = 2.0**-21, 2.0**-40
 """A file claims this much less than was proven, so that another machine's proof covers it too."""
@@ -118,10 +132,10 @@ class Certification:
                 "timm": timm.__version__,
                 "torch": str(torch.__version__),
             },
-            threat_model=records.ThreatModel.of(
+            threat_model=ThreatModel.of(
                 self.inputs.size, self.inputs.samples.value_range, self.original_pixels
             ),
-            model=records.ModelRecord(
+            model=ModelRecord(
                 source=source,
                 architecture=architecture_of(model) or type(model).__name__,
                 arguments=shape_of(model),
@@ -145,17 +159,94 @@ def private_model(model: object) -> tuple[CertifiedModel, str]:
     if isinstance(model, str | Path):
         return open_stored(model)
     if isinstance(model, CertifiableNetwork):
-        return model.frozen().cpu(), model.source or records.IN_MEMORY
+        return model.frozen().cpu(), model.source or IN_MEMORY
     if not isinstance(model, CertifiedModel):
         raise InputError(
             f"A {type(model).__name__} has no proven bound. Give a model, its name or its folder, "
             "or wrap it with timm_lipshift.certifiable"
         )
     copy = deepcopy(model).cpu().eval()
-    return copy, stored_name(copy) or records.IN_MEMORY
+    return copy, stored_name(copy) or IN_MEMORY
 
 
 def layer_shares(factors: Sequence[float]) -> list[float]:
     """Give each layer's share of how far the layers' bounds lie from 1, on a log scale."""
     distances = [abs(math.log(factor)) for factor in factors]
     return [distance / (sum(distances) or 1) for distance in distances]
+
+
+# Write certified images as they come, to a JSON certificate or to CSV.
+
+_COLUMNS = ("name", "label", "class", "radius", "original_radius", "certified", "true_class", "correct")
+_OPENINGS = {".json": f'{{\n"kind": "{KIND}"', ".csv": "\ufeff" + ",".join(_COLUMNS)}
+
+
+def check_output(path: Path) -> None:
+    """Refuse, before any work, a file that `write_certificate` would not write."""
+    if path.suffix.lower() not in _OPENINGS:
+        raise InputError(f"The output must end in .json or .csv; got {path}")
+    require_replaceable(path, _OPENINGS[path.suffix.lower()])
+
+
+def write_certificate(
+    certification: Certification, path: str | Path, images: Iterable[ImageRecord] | None = None
+) -> None:
+    """Run a certification into a .json or .csv file. `images` may wrap its iterator."""
+    path = Path(path)
+    check_output(path)
+    write = _write_json if path.suffix.lower() == ".json" else _write_csv
+    with replacing(path) as file:
+        write(file, certification, certification if images is None else images)
+
+
+def require_replaceable(path: Path, opening: str) -> None:
+    """Only an empty file, or an earlier output of the same kind, is ever replaced."""
+    if path.is_dir():
+        raise InputError(f"The output, {path}, is a folder and not a file")
+    if path.exists():
+        with path.open("rb") as file:
+            if file.read(len(opening.encode())) not in (opening.encode(), b""):
+                raise InputError(f"{path} exists, and this command did not write it. Choose another --output")
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[TextIO]:
+    """The file appears whole or not at all."""
+    with (
+        atomic_write(path) as draft,
+        draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+    ):
+        yield file
+
+
+def _write_json(file: TextIO, certification: Certification, images: Iterable[ImageRecord]) -> None:
+    file.write(f'{{\n{_members(certification.header)},\n"results": [')
+    for index, image in enumerate(images):
+        file.write(("," if index else "") + "\n" + json.dumps(vars(image)))
+    file.write(f"\n],\n{_members(certification.footer())}\n}}\n")
+
+
+def _members(record: Record) -> str:
+    return ",\n".join(f'"{key}": {json.dumps(value)}' for key, value in record.model_dump().items())
+
+
+def _write_csv(file: TextIO, certification: Certification, images: Iterable[ImageRecord]) -> None:
+    classes = [_as_text(name) for name in certification.header.model.classes]
+    file.write("\ufeff")  # without it, Excel misreads names in other scripts
+    writer = csv.writer(file)
+    unit = certification.header.threat_model.value_range or []
+    writer.writerow((*_COLUMNS, *(("value_at_0", "value_at_1") if unit else ())))
+    for image in images:
+        truth = (
+            ("", "")
+            if image.true_label is None
+            else (classes[image.true_label], image.label == image.true_label)
+        )
+        name = "" if image.label is None else classes[image.label]
+        prediction = (image.label, name, image.radius, image.original_radius, image.certified)
+        writer.writerow((_as_text(image.name), *prediction, *truth, *unit))
+
+
+def _as_text(cell: str) -> str:
+    """Keep a spreadsheet from running a name as a formula."""
+    return f"'{cell}" if cell.lstrip()[:1] in ("=", "+", "-", "@") or cell[:1] in ("\t", "\r") else cell

@@ -1,7 +1,8 @@
-"""Stream a user's images as batches of the tensors that a model sees."""
+"""From a user's files to batches of the tensors that a model sees, by a linear map with a proven norm."""
 
 import hashlib
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from itertools import islice
@@ -12,15 +13,85 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..data import Sample, open_samples
+from ..bounds import Enclosure, WorstCase, matrix_norm, product_up
+from ..bounds.arithmetic import gamma
+from ..data import LUMA, Sample, open_samples
 from ..data.label_choice import anchored
 from ..data.listing import UNSPLIT
 from ..data.sources import NAMES
 from ..data.splits import HELD_OUT
 from ..errors import InputError
 from ..models import CertifiedModel, class_names
-from .image_map import ImageMap
-from .runs import Run
+from .results import Run
+
+
+class ImageMap:
+    """Resize (antialiased, bilinear) and convert channels, in float64, with no rounding to whole levels.
+
+    Both sizes are (channels, height, width). The map is the product of three stored matrices, one an axis.
+    As computed, it errs by at most `error`, and lengthens a change by at most `gain`.
+    """
+
+    def __init__(self, original: Sequence[int], target: Sequence[int]) -> None:
+        self.original, self.target = tuple(original), tuple(target)
+        self.channels = _channel_matrix(original[0], target[0])
+        self.rows, self.columns = map(_triangle_filter, original[1:], target[1:])
+        self.norm, self._rounding = 1.0, WorstCase()
+        if self.original != self.target:
+            matrices = (self.channels, self.rows, self.columns)
+            self.norm = product_up(matrix_norm(Enclosure.exact(matrix)) for matrix in matrices)
+            # No entry is negative, so on absolute values the map is itself.
+            self._rounding = WorstCase(sum(original) + 2, self.norm)
+        self.gain = self.norm + self._rounding.slope
+        self.error = self._rounding.slope * math.sqrt(math.prod(self.original)) + self._rounding.floor
+
+    def __call__(self, pixels: Tensor) -> Tensor:
+        """Map one CHW image, uint8 or floats in [0, 1], to float64."""
+        if pixels.shape != self.original:
+            raise InputError(f"This map takes images of shape {self.original}, not {tuple(pixels.shape)}")
+        levels = 255 if pixels.dtype == torch.uint8 else 1
+        if self.original == self.target:
+            return pixels.double() / levels
+        planes = torch.stack([self.rows @ plane.double() @ self.columns.T for plane in pixels])
+        return torch.tensordot(self.channels, planes, 1) / levels
+
+    def original_radius(self, radius: float) -> float:
+        """Turn a radius about the mapped image into one about the original's [0, 1] pixels."""
+        if self.original == self.target:
+            return radius
+        down = 1 - gamma(4)
+        # Twice the error: once for the image, once for its perturbed copy.
+        return max(0.0, radius * down - 2 * self.error) / self.gain * down
+
+
+def float32_allowance(size: Sequence[int]) -> float:
+    """What comes off a radius when mapped pixels are rounded to float32, which moves each by 2^-25.
+
+    That counts for the image and for its perturbed copy. As much again covers the float64 scaling.
+    """
+    return 2.0**-23 * math.sqrt(math.prod(size))
+
+
+def _channel_matrix(inputs: int, outputs: int) -> Tensor:
+    if inputs == outputs:
+        return torch.eye(inputs, dtype=torch.float64)
+    if (inputs, outputs) == (1, 3):
+        return torch.ones(3, 1, dtype=torch.float64)
+    if (inputs, outputs) == (3, 1):
+        return torch.tensor([LUMA], dtype=torch.float64)
+    raise InputError(f"The model takes {outputs} channels, which images of {inputs} do not convert to")
+
+
+def _triangle_filter(inputs: int, outputs: int) -> Tensor:
+    """The matrix of `F.interpolate(mode="bilinear", antialias=True)` along one axis."""
+    step = inputs / outputs
+    centres = (torch.arange(outputs, dtype=torch.float64)[:, None] + 0.5) * step
+    distances = (torch.arange(inputs, dtype=torch.float64) + 0.5 - centres).abs()
+    taps = (1 - distances / max(step, 1)).clamp_min(0)
+    return taps / taps.sum(1, keepdim=True)
+
+
+# Stream a user's images as batches of the tensors that a model sees.
 
 
 class Input(NamedTuple):

@@ -16,14 +16,12 @@ from ..data.scaling import Scale
 from ..errors import InputError
 from ..models import CertifiedModel, class_names, weights_digest
 from ..models.value_range import ValueRange
-from .abstention import stored_abstention
+from .abstention import NoveltyScore, stored_abstention
 from .certification import claimed_radius, private_model
-from .evaluation import batch_size_for
 from .figures import allowance_text
-from .image_map import ImageMap, float32_allowance
-from .inputs import map_between
-from .novelty import NoveltyScore
-from .runs import default_eps, run_of
+from .inputs import ImageMap, float32_allowance, map_between
+from .metrics import batch_size_for
+from .results import default_eps, run_of
 
 
 class Answer(NamedTuple):

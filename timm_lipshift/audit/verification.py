@@ -11,8 +11,8 @@ from ..models import CertifiedModel, open_model, weights_digest
 from ..models.shipped import renamed
 from .certification import ABSOLUTE_SLACK, RELATIVE_SLACK, Certification, layer_shares
 from .inputs import map_between
+from .metrics import Tally
 from .records import IN_MEMORY, CertificateFile, Header, ImageRecord, read_certificate
-from .tally import Tally
 
 # Release 0.1.0 bounded a kernel with one tap as it does any other. Its claims are weaker, and still true.
 _SUPERSEDED = {(method, CENTRE_TAP) for method in ("banded", "frequency", "zero")}

@@ -11,21 +11,21 @@ from lipshift_cli.parser import parse
 from ..errors import CertificationError, CheckFailedError, DivergenceError, InputError
 from ..models.registry import import_users_modules
 from ..terminal import guarded_output
-from . import attack, calibrate, certify, demo, doctor, export, generate, push, report, sweep, train, verify
+from . import auditing, sharing, training
 
 _COMMANDS = {
-    "train": train,
-    "certify": certify,
-    "verify": verify,
-    "attack": attack,
-    "report": report,
-    "calibrate": calibrate,
-    "push": push,
-    "export": export,
-    "generate": generate,
-    "sweep": sweep,
-    "demo": demo,
-    "doctor": doctor,
+    "train": training.train_command,
+    "certify": auditing.certify_command,
+    "verify": auditing.verify_command,
+    "attack": auditing.attack_command,
+    "report": auditing.report_command,
+    "calibrate": auditing.calibrate_command,
+    "push": sharing.push_command,
+    "export": sharing.export_command,
+    "generate": training.generate_command,
+    "sweep": training.sweep_command,
+    "demo": training.demo_command,
+    "doctor": training.doctor_command,
 }
 
 
@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> int:
 def _run(args: argparse.Namespace) -> int:
     try:
         import_users_modules()
-        return int(_COMMANDS[args.command].run(args))
+        return _COMMANDS[args.command](args)
     except (InputError, OSError) as error:
         return _fail(error, 2)
     except (CertificationError, CheckFailedError, DivergenceError) as error:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from ..drafts import drafting
+from ..atomic import atomic_write
 from ..errors import InputError
 
 TIMEOUT_SECONDS = 30.0
@@ -54,7 +54,7 @@ def cached_archive(name: str) -> Path:
         remedy = f"The cached {target} fails its checksum. {remedy}"
     with ExitStack() as stack:
         try:
-            draft = stack.enter_context(drafting(target))
+            draft = stack.enter_context(atomic_write(target))
         except OSError as error:
             raise InputError(
                 f"Cannot write to the data cache {cache} ({error}). Set LIPSHIFT_DATA to a writable folder."

@@ -11,9 +11,8 @@ import yaml
 from ..audit.figures import bound_text, share_text
 from ..models.registry import is_users
 from ..models.value_range import unit_text
-from .datasets import DATASETS
 from .markdown import code_block, json_list, table, text
-from .record import HIDDEN_PATH, Accuracy, Attack, CardRecord, Stage
+from .records import DATASETS, HIDDEN_PATH, Accuracy, Attack, CardRecord, Stage
 
 _PAPER = "[LipShiFT](https://openreview.net/forum?id=OfxNKIHfUA) (Menon, Franco and Günnemann 2025)"
 

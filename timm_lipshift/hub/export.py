@@ -16,8 +16,8 @@ from timm.models import resolve_pretrained_cfg
 from timm.models._hub import save_for_hf
 from torch import nn
 
+from ..atomic import atomic_write
 from ..audit.abstention import CONFIG_KEY, Abstention
-from ..drafts import drafting
 from ..errors import InputError
 from ..models import CertifiedModel, weights_digest
 from ..models.builder import MODEL_FORMAT, default_cfg, fit_pretrained_cfg
@@ -68,7 +68,10 @@ def export_model(model: CertifiedModel, folder: str | Path, classes: Sequence[st
     if is_users(architecture):
         plain.pretrained_cfg.update(_USERS_CFG)
     fit_pretrained_cfg(plain)
-    with drafting(Path(folder, CONFIG_FILE)) as config_draft, drafting(Path(folder, WEIGHTS_FILE)) as draft:
+    with (
+        atomic_write(Path(folder, CONFIG_FILE)) as config_draft,
+        atomic_write(Path(folder, WEIGHTS_FILE)) as draft,
+    ):
         save_for_hf(
             plain,
             str(draft.parent),
@@ -127,7 +130,7 @@ def _layout(model: nn.Module) -> Iterator[tuple[str, object]]:
 def store_abstention(folder: str | Path, rule: Abstention) -> None:
     """Keep a rule with the exported model that it was chosen for, in place of any earlier one."""
     config = {**read_config(folder), CONFIG_KEY: rule.model_dump()}
-    with drafting(Path(folder, CONFIG_FILE)) as draft:
+    with atomic_write(Path(folder, CONFIG_FILE)) as draft:
         write_config(draft.parent, config)
 
 

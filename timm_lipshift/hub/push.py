@@ -1,16 +1,26 @@
-"""Publish a model on the Hugging Face Hub."""
+"""Publish a model on the Hugging Face Hub: write its files, prove them afresh, check access, and commit."""
 
+import shutil
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from ..errors import InputError
-from ..models.shipped import SHIPPED
-from .access import check_name_and_token, check_push_access, client, hub_errors
-from .card import render_card
-from .record import CardRecord
-from .staging import EXPANDED_FILE, stage
+from huggingface_hub import HfApi, get_token
+from huggingface_hub.errors import HFValidationError
+from huggingface_hub.utils import validate_repo_id
+from safetensors.torch import load_file
 
+from .. import __version__
+from ..audit.abstention import stored_abstention
+from ..errors import CheckFailedError, InputError
+from ..models import CertifiedModel, class_names, open_model, timm_name, weights_digest
+from ..models.shipped import SHIPPED
+from .card import render_card
+from .export import WEIGHTS_FILE, export_model, read_config, store_abstention, write_config
+from .records import CardRecord, describe, open_packaged, read_record, shipped_name, with_run
+
+EXPANDED_FILE = "expanded.safetensors"
 # Left over from an earlier push, these would hold other weights than the card describes.
 _OTHER_WEIGHTS = ("pytorch_model.bin", EXPANDED_FILE)
 
@@ -64,3 +74,121 @@ def _commit(folder: Path, record: CardRecord, repo: str) -> str:
             commit_description=f"Weights as loaded: SHA-256 {record.weights_sha256}",
         )
     return f"{api.endpoint}/{repo}"
+
+
+# Write the files of a Hub repo, then load them as a stranger would and prove them.
+
+
+def stage(source: str | Path, folder: Path) -> CardRecord:
+    """Fill `folder` with a model's weights and config, and give what its card may state."""
+    shipped = shipped_name(source)
+    model = open_packaged(shipped) if shipped else open_model(source)
+    export_model(model, folder, class_names(model))
+    if shipped:
+        _use_packaged_file(SHIPPED[shipped].path, folder)
+    elif rule := stored_abstention(timm_name(source), model):
+        store_abstention(folder, rule)
+
+    fresh = open_model(folder)
+    found = describe(fresh, shipped or read_config(folder)["architecture"], folder / WEIGHTS_FILE)
+    _require_same(found, model, source)
+    if shipped:
+        return read_record(shipped, found).replace(lipschitz=found.lipschitz)
+    kind, _, place = timm_name(source).partition(":")
+    return with_run(found, Path(place).resolve()) if kind == "local-dir" else found
+
+
+def _use_packaged_file(packaged: Path, folder: Path) -> None:
+    weights = folder / WEIGHTS_FILE
+    if _layout(packaged) != _layout(weights):
+        # transformers runs no checkpoint filter. It would fill a compact file's gaps with random weights,
+        # and compute in half precision from a half-precision one.
+        weights.rename(folder / EXPANDED_FILE)
+        write_config(folder, {**read_config(folder), "transformers_weights": EXPANDED_FILE})
+    weights.unlink(missing_ok=True)
+    shutil.copyfile(packaged, weights)
+
+
+def _layout(file: Path) -> dict[str, object]:
+    return {name: (tensor.dtype, tensor.shape) for name, tensor in load_file(file).items()}
+
+
+def _require_same(found: CardRecord, model: CertifiedModel, source: str | Path) -> None:
+    same = {
+        "weights": found.weights_sha256 == weights_digest(model),
+        "class names": found.classes == class_names(model),
+        "input sizes": found.input_size == (model.in_chans, *model.img_size),
+        "value ranges": found.value_range == model.value_range,
+    }
+    if differing := [what for what, agrees in same.items() if not agrees]:
+        raise CheckFailedError(
+            f"Nothing was pushed: {source} and its export load with different {' and '.join(differing)}"
+        )
+
+
+# Find out whether a push would be accepted, and say plainly why not.
+
+_LOG_IN = "Run `hf auth login`, or set HF_TOKEN, with a token that may write"
+
+
+def check_push_access(repo: str, private: bool = False) -> str:
+    """Raise `InputError` unless the user may push to `repo`, and give its full name.
+
+    A missing repo is created, empty: nothing else shows that a token may create it. The visibility of an
+    existing repo is never changed, so `private` refuses a public one.
+    """
+    check_name_and_token(repo)
+    api = client()
+    with hub_errors(repo):
+        # `False` would override an organisation whose repos are private by default.
+        repo = api.create_repo(repo, private=private or None, exist_ok=True).repo_id
+        api.auth_check(repo, write=True)  # anyone may "create" a repo that exists
+        is_exposed = private and not api.model_info(repo).private
+    if is_exposed:
+        raise InputError(
+            f"{repo} exists and is public, so a push to it would not be private. "
+            "Make it private in its settings on the Hub, or choose another repo"
+        )
+    return repo
+
+
+def check_name_and_token(repo: str) -> None:
+    """Make the checks that leave nothing behind on the Hub."""
+    try:
+        validate_repo_id(repo)
+    except HFValidationError as error:
+        raise InputError(f"{repo!r} is not a Hub repo, such as my-name/my-model. {error}") from None
+    with hub_errors(repo):
+        token = get_token()
+    if not token:
+        raise InputError(f"Cannot push to {repo}: there is no Hugging Face token. {_LOG_IN}")
+
+
+def client() -> HfApi:
+    return HfApi(library_name="timm-lipshift", library_version=__version__)
+
+
+@contextmanager
+def hub_errors(repo: str) -> Iterator[None]:
+    """Turn whatever the client raises into one line."""
+    try:
+        yield
+    except Exception as error:  # the client, its HTTP library and Xet each raise their own kinds
+        raise InputError(f"Cannot push to {repo}: {_reason(error)}") from error
+
+
+def _reason(error: BaseException) -> str:
+    cause: BaseException | None = error
+    while cause is not None and not hasattr(cause, "response"):  # a failed upload comes wrapped
+        cause = cause.__cause__
+    status = getattr(getattr(cause, "response", None), "status_code", 0)
+    if status == 401:
+        return f"the Hub refused the token. {_LOG_IN}"
+    if status == 403:
+        said = getattr(cause, "server_message", None) or "forbidden"
+        return f"the token may not write there ({' '.join(said.split())}). {_LOG_IN}"
+    if status == 404:
+        return "the Hub has no such repo or namespace"
+    if status >= 500:
+        return f"the Hub answered with server error {status}. Try again later"
+    return " ".join(str(error).split()) or type(error).__name__

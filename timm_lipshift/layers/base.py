@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from ..bounds import Enclosure, Rounding, WorstCase
 from ..errors import CertificationError
-from .audit import audit, register
 from .cache import Frozen, freeze
+from .integrity import audit, register
 from .limits import require_affordable_work
 from .narrow import Channels, Narrowed
 

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from ..bounds.arithmetic import flushes_subnormals
 from ..errors import CertificationError
-from .audit import attributes_of, audit, classes_are_intact, contents, is_built_in
+from .integrity import attributes_of, audit, classes_are_intact, contents, is_built_in
 
 Result = TypeVar("Result")
 Place = tuple[str, str]

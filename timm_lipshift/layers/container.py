@@ -9,9 +9,9 @@ from tqdm.auto import tqdm
 
 from ..bounds import product_up
 from ..errors import CertificationError
-from .audit import IDENTITIES_AT_INFERENCE, audit
 from .base import LayerBound, LipschitzLayer, Size, as_size, proof_of, provable, work_of
 from .cache import FrozenStep, freeze
+from .integrity import IDENTITIES_AT_INFERENCE, audit
 from .limits import require_affordable_size, require_affordable_work
 
 Step = tuple[str, LipschitzLayer]

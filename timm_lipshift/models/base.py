@@ -15,9 +15,9 @@ from ..bounds import Certificate
 from ..bounds.arithmetic import flushes_subnormals
 from ..errors import CertificationError, InputError
 from ..layers import LayerBound, LipschitzLayer, LipschitzSequential, NormalizedHead, fused
-from ..layers.audit import audit
 from ..layers.base import Size, as_size
 from ..layers.container import Step, steps_of, total_bound
+from ..layers.integrity import audit
 from ..layers.limits import MOST_NUMBERS, require_within
 from .certifier import PIXELS_PER_CHUNK
 from .inference import strict_arithmetic

@@ -12,9 +12,9 @@ from ..bounds import Rounding, WorstCase, certified_radius, product_up, round_up
 from ..bounds.arithmetic import gamma
 from ..errors import CertificationError
 from ..layers import LayerBound
-from ..layers.audit import require_no_global_hooks
 from ..layers.base import Size
 from ..layers.head import MarginBounds
+from ..layers.integrity import require_no_global_hooks
 
 PIXELS_PER_CHUNK = 128 * 32 * 32
 _GPU_CHUNKS = 8  # a GPU needs filling, and has no cache to stay in

@@ -29,14 +29,14 @@ from ..layers import (
     fused,
     provable,
 )
-from ..layers.audit import IDENTITIES_AT_INFERENCE
 from ..layers.base import Size, given_channels, require_parts, require_shape, weights
 from ..layers.conv import kernel_bound, kernels_about_to_be_loaded
+from ..layers.integrity import IDENTITIES_AT_INFERENCE
 from ..layers.narrow import BatchLast, Channels, Narrowed, NarrowResidual, Pick
 from .base import CertifiedModel
 from .builder import build, record_shape, require_counts, require_rates, variant_cfgs
-from .core import expand_core
 from .placement import NO_FLOAT16, State, compact_from, has_placed_gain, is_compact, placed
+from .widening import expand_core
 
 
 @provable

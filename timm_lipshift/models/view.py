@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from ..errors import CertificationError
 from ..layers import LayerBound, LipschitzLayer
-from ..layers.audit import is_built_in
 from ..layers.base import Size
 from ..layers.cache import Frozen, FrozenStep, copy_of, freeze, private_arithmetic, refusal
 from ..layers.container import Step, prove_steps, require_finite, total_bound
+from ..layers.integrity import is_built_in
 from ..layers.narrow import Channels, Narrowed, Widen
 from .certifier import Certifier, Proof
 from .inference import require_true_float32

@@ -7,7 +7,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
-from ..drafts import drafting
+from ..atomic import atomic_write
 from ..errors import InputError
 
 _RESULTS = ("model", "results.json")
@@ -56,7 +56,7 @@ def locked(output: Path) -> Iterator[None]:
 def replacing(output: Path, target: Path) -> Iterator[Path]:
     """Draft a file or a folder of a run. The run's lock makes its scratch folder safe to clear."""
     try:
-        with drafting(target, output / ".partial") as draft:
+        with atomic_write(target, output / ".partial") as draft:
             yield draft
     except (OSError, SafetensorError) as error:
         raise OSError(

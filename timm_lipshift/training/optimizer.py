@@ -11,7 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..errors import InputError
 from ..layers import CenterNorm, NormalizedHead, NormalizedLinear, PatchConv
-from ..layers.audit import is_built_in
+from ..layers.integrity import is_built_in
 from ..models.inference import strict_arithmetic
 from ..models.lipshift import Block
 from .config import OptimizerConfig, TrainConfig

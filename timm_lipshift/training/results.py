@@ -10,7 +10,7 @@ import torch
 from .. import __version__
 from ..audit import evaluate
 from ..audit.abstention import stored_abstention
-from ..audit.runs import place_of
+from ..audit.results import place_of
 from ..data.label_choice import anchored
 from ..hub import export_model, load_model, store_abstention
 from ..models import weights_digest

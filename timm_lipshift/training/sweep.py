@@ -9,9 +9,9 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+from ..atomic import atomic_write
 from ..audit.figures import bound_text, share_text
 from ..audit.report import write_report
-from ..drafts import drafting
 from ..errors import DivergenceError, InputError
 from ..hub import markdown
 from . import checkpoint, folder
@@ -82,7 +82,7 @@ def run_sweep(runs: list[SweepRun], output: str | Path) -> str:
         except DivergenceError as error:  # in a sweep of learning rates that is a result
             print(error, file=sys.stderr)
     table = _table(runs, results)
-    with drafting(output / "table.md") as draft:
+    with atomic_write(output / "table.md") as draft:
         draft.write_text(table, encoding="utf-8")
     if results:
         write_report([output / name for name in results], output / "report.html")

@@ -6,7 +6,7 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from ..errors import InputError
 from ..layers import NormalizedLinear, PatchConv
-from ..layers.audit import is_built_in
+from ..layers.integrity import is_built_in
 from ..models import CertifiedModel
 from ..networks import CertifiableNetwork
 

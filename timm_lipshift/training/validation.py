@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from ..audit import evaluate
-from ..audit.evaluation import predictions
 from ..audit.figures import bound_text, share_text
+from ..audit.metrics import predictions
 from ..data import ImageSet
 from ..models import CertifiedModel
 from .certified_loss import tempered

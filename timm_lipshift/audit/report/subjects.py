@@ -1,5 +1,7 @@
-"""Gather what a report shows about one run or certificate."""
+"""Gather what a report shows about one run or certificate: its figures and its pictures."""
 
+import base64
+import io
 import sys
 from collections import Counter, defaultdict
 from contextlib import suppress
@@ -7,22 +9,87 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+from PIL import Image
 from torch import Tensor
 
+from ...data import open_samples
 from ...errors import CertificationError, InputError
 from ...models import CertifiedModel, weights_digest
+from ...models.pixels import converted
 from ...networks.sources import open_stored
 from ..abstention import rule_text, stored_abstention
+from ..adversarial import minimum_norm_l2
+from ..calibration import ThresholdRow, threshold_table
 from ..certification import Certification
+from ..inputs import map_between, pixel_digest
+from ..metrics import Tally, count_weaker_in_their_files, resize_caveat
 from ..records import CertificateFile, ImageRecord, LayerRecord, read_certificate
-from ..runs import Run, read_run, run_of
-from ..tally import Tally, count_weaker_in_their_files, resize_caveat
-from ..thresholds import ThresholdRow, threshold_table
+from ..results import Run, read_run, run_of
 from ..verification import model_source
-from .pictures import Illustration, data_url, illustrate, originals
+
+_THUMBNAIL = 96
+_LARGE = 256
+
+
+class Panel(NamedTuple):
+    title: str
+    picture: str
+    label: int
+    distance: float
+
+
+class Illustration(NamedTuple):
+    image: ImageRecord
+    panels: list[Panel]
+    change: str
+    magnified: int
+
+
+def originals(
+    certificate: CertificateFile, data: str, labels: str | None, images: list[ImageRecord]
+) -> dict[str, Tensor]:
+    """Give only the very pixels that were certified, and none if the data is gone."""
+    wanted, found = {image.name: image.sha256 for image in images}, {}
+    with suppress(InputError, OSError):
+        split, value_range = certificate.data.split, certificate.threat_model.value_range
+        samples = open_samples(data, split=split, skip_corrupt=True, labels=labels, value_range=value_range)
+        for sample in samples.subset([i for i, name in enumerate(samples.names()) if name in wanted]):
+            if pixel_digest(sample.pixels) == wanted[sample.name]:
+                found[sample.name] = sample.pixels
+    return found
+
+
+def illustrate(model: CertifiedModel, image: ImageRecord, original: Tensor) -> Illustration | None:
+    """Change an image by exactly its radius, towards the nearest attack found. Each class is computed."""
+    x = map_between(tuple(original.shape), (model.in_chans, *model.img_size))(original)[None]
+    label = model.certify(x, exact=True).label
+    change = minimum_norm_l2(model, converted(x, next(model.parameters())), label).cpu().double() - x
+    distance = float(change.norm())
+    lengths = {"The image": 0, "Changed by its radius": image.radius, "The nearest attack found": distance}
+    if not distance > image.radius > 0:
+        return None
+    shown = torch.cat([x + change * (length / distance) for length in lengths.values()])
+    labels = model.certify(shown, exact=True).label.tolist()
+    if labels[2] == labels[0]:
+        return None
+    panels = map(Panel, lengths, (data_url(pixels, _LARGE) for pixels in shown), labels, lengths.values())
+    magnified = max(1, int(0.5 / float(change.abs().max())))
+    return Illustration(image, list(panels), data_url(0.5 + magnified * change[0], _LARGE), magnified)
+
+
+def data_url(pixels: Tensor, side: int = _THUMBNAIL) -> str:
+    levels = pixels if pixels.dtype == torch.uint8 else (pixels.clamp(0, 1) * 255).round().byte()
+    picture = Image.fromarray((levels.permute(1, 2, 0) if len(levels) == 3 else levels[0]).numpy())
+    picture.thumbnail((side, side))
+    picture.save(file := io.BytesIO(), "PNG")
+    return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+
+
+# Gather what a report shows about one run or certificate.
 
 _SHOWN = 8
 

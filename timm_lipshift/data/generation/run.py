@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from tqdm.auto import tqdm
 
-from ...drafts import drafting
+from ...atomic import atomic_write
 from ...errors import InputError
 from ...models import weights_digest
 from .labeller import Labeller
@@ -103,7 +103,7 @@ def generate(settings: Generation, output: str | Path) -> dict[str, int] | None:
             sizes[index], int(np.random.SeedSequence([settings.seed, index]).generate_state(1)[0])
         )
         labels, leads = labeller(images)
-        with drafting(paths[index]) as draft:
+        with atomic_write(paths[index]) as draft:
             np.savez(draft, image=images.permute(0, 2, 3, 1), label=labels, lead=leads)
     if not state.is_main_process:
         return None
@@ -131,7 +131,7 @@ def most_confident(labels: np.ndarray, leads: np.ndarray, count: int) -> np.ndar
 def _claim(folder: Path, provenance: dict[str, Any]) -> None:
     record = folder / "settings.json"
     if not record.exists():
-        with drafting(record) as draft:
+        with atomic_write(record) as draft:
             draft.write_text(json.dumps(provenance))
     earlier = asdict(Generation(count=1)) | json.loads(record.read_text())  # an older record lacks some
     # The labeller's hash decides, since weights can be renamed.
@@ -161,7 +161,7 @@ def _gather(
         chunk = np.load(path)["image"]
         here, start = places[start : start + len(chunk)], start + len(chunk)
         images[here[here >= 0]] = chunk[here >= 0]
-    with drafting(output, paths[0].with_name("draft")) as draft:
+    with atomic_write(output, paths[0].with_name("draft")) as draft:
         np.savez(
             draft,
             image=images,

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...drafts import drafting
+from ...atomic import atomic_write
 from ..download import cache_folder
 from .teacher import Teacher
 
@@ -31,7 +31,7 @@ def cached_features(teacher: Teacher, images: Tensor) -> Tensor:
         return torch.from_numpy(stored["features"]).to(teacher.device)
     features = teacher.features(images)
     try:
-        with drafting(path) as draft:
+        with atomic_write(path) as draft:
             np.savez(draft, features=features.cpu().numpy())
     except OSError as error:
         warnings.warn(

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...layers import BatchCenter, ChannelCenter, MaxMin, PartialAbs, PatchConv, Shift, fused
-from ...layers.audit import is_built_in
+from ...layers.integrity import is_built_in
 from ...models import CertifiedModel
 from .product import Product, is_available
 

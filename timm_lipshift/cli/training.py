@@ -1,22 +1,33 @@
-"""Train a certified classifier, export it, and measure the export."""
+"""The commands that train, or prepare for it: train, sweep, generate, demo and doctor."""
 
+import os
 import re
 import sys
 from argparse import Namespace
+from dataclasses import fields
+from itertools import count
 from pathlib import Path
 from signal import SIGINT
 from typing import Any
 
+from torch import Tensor
+
 from .. import hub
+from ..audit import pgd_l2
 from ..audit.figures import bound_text, radius_text, share_text
-from ..errors import InputError
+from ..data.generation import Generation, generate
+from ..doctor import examine
+from ..errors import CheckFailedError, InputError
+from ..hub import load_model
 from ..models.registry import is_ours, is_users
 from ..terminal import command_line
 from ..training import TrainConfig, checkpoint, folder, load_config, shipped_configs, train
 from ..training.config import ModelConfig
+from ..training.images import read_splits
 from ..training.recipe import asks_for_dense
 from ..training.start import is_from_scratch
 from ..training.stopping import Stopped
+from ..training.sweep import load_sweep, run_sweep
 from ..training.team import Team
 
 _FLAG_KEYS = {
@@ -32,7 +43,8 @@ _FLAG_KEYS = {
 }
 
 
-def run(args: Namespace) -> int:
+def train_command(args: Namespace) -> int:
+    """Train a certified classifier, export it, and measure the export."""
     if args.private and args.push_to_hub is None:
         raise InputError("--private applies only with --push-to-hub REPO")
     config, output, keep = _plan(args)
@@ -135,3 +147,79 @@ def _push(output: Path, repo: str, private: bool) -> None:
 def _word(path: str | Path) -> str:
     """Keep a path from reading as a flag."""
     return f"./{path}" if str(path).startswith("-") else str(path)
+
+
+def sweep_command(args: Namespace) -> int:
+    """Train a run for each value of some settings, and write their table and plots. Call again to resume."""
+    if os.environ.get("WORLD_SIZE", "1") != "1":
+        raise InputError("A sweep runs in one process: start it with `lipshift sweep`, not a launcher")
+    output = args.output or Path("runs") / Path(args.sweep).stem
+    runs = load_sweep(args.sweep, [*([f"data.source={args.data}"] if args.data else []), *args.overrides])
+    print(run_sweep(runs, output), f"The table and plots are in {output}", sep="\n")
+    return 0
+
+
+def generate_command(args: Namespace) -> int:
+    """Sample a diffusion model, label the images, and write a set for `train --generated`."""
+    settings = Generation(**{field.name: getattr(args, field.name) for field in fields(Generation)})
+    if counts := generate(settings, args.output):
+        fewest, most = min(counts.values()), max(counts.values())
+        print(f"Kept {settings.count:,} model-labelled images, {fewest} to {most} a class")
+        print(f"Mix them in with: lipshift train --generated {command_line([str(args.output)])}")
+    return 0
+
+
+_SHADES = " .:+#@"
+_SHOWN = 4
+
+
+def demo_command(args: Namespace) -> int:
+    """Train on handwritten digits, certify the test images, and attack the certificates."""
+    output = args.output or next(path for n in count(1) if not (path := Path(f"runs/demo-{n}")).exists())
+    config = load_config("demo", args.overrides)
+    results = train(config, output)
+    if not results:
+        return 0
+    model = load_model(output / "model")
+    pixels = read_splits(config.data, (model.in_chans, *model.img_size)).test.images / 255
+    label, radius, certified = model.certify(pixels, config.eps)
+
+    order = radius.argsort(descending=True)
+    shown = [int(order[round(rank * (len(order) - 1) / (_SHOWN - 1))]) for rank in range(_SHOWN)]
+    columns = [
+        [
+            *_drawing(pixels[index]),
+            f"reads as {int(label[index])}",
+            f"radius {radius_text(float(radius[index]))}",
+            "certified" if certified[index] else "not certified",
+        ]
+        for index in shown
+    ]
+    print("\nTest images, from the most robust to the least:\n")
+    for row in zip(*columns, strict=True):
+        print("    ".join(cell.ljust(2 * pixels.shape[3]) for cell in row).rstrip())
+
+    attacked = pgd_l2(model, pixels, label, radius)
+    broken = int(((model(attacked).argmax(1) != label) & (radius > 0)).sum())
+    print(f"\nAn l2 attack inside each image's radius changed {broken} of {len(pixels)} predictions.")
+    print(summary(results, output, config.data.skip_corrupt))
+    return int(broken > 0)
+
+
+def _drawing(image: Tensor) -> list[str]:
+    levels = (image.mean(0) * (len(_SHADES) - 1)).round().long()
+    return ["".join(2 * _SHADES[level] for level in row) for row in levels.tolist()]
+
+
+def doctor_command(args: Namespace) -> int:
+    """Check in about a minute that this machine trains, resumes, certifies and attacks as it should."""
+    if os.environ.get("WORLD_SIZE", "1") != "1":
+        raise InputError("The doctor runs in one process: start it with `lipshift doctor`, not a launcher")
+    failed = []
+    for name, passed, text, seconds in examine(args.overrides):
+        print(f"{'ok' if passed else 'FAILED':<7}{name}: {text} [{seconds:.0f} s]", flush=True)
+        failed += [name] * (not passed)
+    if failed:
+        raise CheckFailedError(f"{len(failed)} check(s) failed: {'; '.join(failed)}")
+    print("All checks passed")
+    return 0

@@ -19,7 +19,7 @@ _ABANDONED_AFTER_SECONDS = 24 * 60 * 60
 
 
 @contextmanager
-def drafting(target: Path, scratch: Path | None = None) -> Iterator[Path]:
+def atomic_write(target: Path, scratch: Path | None = None) -> Iterator[Path]:
     """Give a path to write a file or a folder to. It becomes `target` only once it is whole and on disk.
 
     The draft lies in a new hidden folder beside the target, and those of killed processes are cleared. A
