@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from timm_lipshift.audit.results import RunResults
 from timm_lipshift.data import ImageSet, load_splits
 from timm_lipshift.data.readers import npz
 from timm_lipshift.errors import CertificationError, CheckFailedError, InputError
@@ -20,7 +21,6 @@ from timm_lipshift.hub.records import (
     HIDDEN_PATH,
     Attack,
     CardRecord,
-    RunResults,
     Stage,
     describe,
     measure_accuracy,

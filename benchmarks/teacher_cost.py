@@ -5,7 +5,6 @@ at that size. PGD gives an upper bound on robust accuracy, and VRA a lower one.
 """
 
 import argparse
-import json
 from pathlib import Path
 
 import torch
@@ -13,7 +12,7 @@ from torch import Tensor, nn
 
 from timm_lipshift.audit import evaluate, pgd_l2
 from timm_lipshift.audit.figures import share_text
-from timm_lipshift.audit.results import Run
+from timm_lipshift.audit.results import RunResults
 from timm_lipshift.data import ImageSet
 from timm_lipshift.data.teaching import Teacher, default_teacher
 from timm_lipshift.data.teaching.teacher import first_of_each_class
@@ -68,8 +67,7 @@ def main() -> None:
     args = parser.parse_args()
     args.radii.sort()
 
-    results = json.loads((args.run / "results.json").read_bytes())
-    run = Run.model_validate(results)
+    run = RunResults.read(args.run / "results.json")
     data = load_config(args.run / "config.yaml").data.model_copy(
         update={"source": run.source, "labels": run.labels}
     )
@@ -78,7 +76,7 @@ def main() -> None:
     order = torch.randperm(len(splits.test), generator=torch.Generator().manual_seed(0))
     test = splits.test.subset(order[: args.limit])
 
-    taught = {} if args.teacher else results.get("teacher") or {}
+    taught = run.teacher.model_dump() if run.teacher and not args.teacher else {}
     name = args.teacher or taught.get("name") or default_teacher()
     teacher = Teacher(name, args.device)
     if side := args.side or (

@@ -86,7 +86,7 @@ def _outcome(check: Check) -> tuple[bool, str]:
 
 # Check the installed versions, and the device.
 
-_SHOWN = ("torch", "timm", "accelerate", "huggingface-hub")
+_SHOWN_PACKAGES = ("torch", "timm", "accelerate", "huggingface-hub")
 
 
 def check_versions() -> str:
@@ -99,7 +99,7 @@ def check_versions() -> str:
     if too_old:
         raise CheckFailedError("; ".join(too_old))
     versions = [f"timm-lipshift {__version__}", f"Python {platform.python_version()}"]
-    versions += [f"{name} {installed_version(name)}" for name in _SHOWN]
+    versions += [f"{name} {installed_version(name)}" for name in _SHOWN_PACKAGES]
     # Whatever this command needs has been imported by now, or fails a later check.
     return ", ".join(versions) + (f". Not installed: {', '.join(missing)}" if missing else "")
 

@@ -124,6 +124,7 @@ def test_a_damaged_chunk_is_attacked_again(tmp_path, capsys):
 
 def test_a_run_is_attacked_at_its_own_radius_on_its_held_out_images(tmp_path, capsys):
     results = {"data": "photos", "eps": 0.05, "split": "held-out", "images": 3, "history": []}
+    results |= {"model": "made-up", "lipschitz": 1.0, "clean": 1.0, "vra": 1.0, "training_seconds": 1.0}
     (tmp_path / "results.json").write_text(json.dumps(results))
     found = figures(capsys, ".", "photos")
     assert (found["eps"], found["split"]) == (0.05, "held-out") and found["images"] < 12

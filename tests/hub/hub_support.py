@@ -32,6 +32,7 @@ def write_run(folder, model=None, recipe="demo", overrides=(), **changes):
     results = {
         **{"images": 355, "eps": config.eps, "clean": 0.8125, "vra": 0.625, "split": "test"},
         **{"model": config.model.name, "data": config.data.source, "training_seconds": 600.0},
+        "lipschitz": 1.0,
         "runtime": {"device": "cpu", "threads": 2},
         "weights_sha256": weights_digest(model) if model else None,
     }

@@ -113,7 +113,7 @@ def unrelated_crops(size: Sequence[int], count: int = 200) -> Iterator[Tensor]:
         yield maps[index % 3](photo[:, top : top + side, left : left + side])
 
 
-# When a model declines to answer. The rule is kept in its `config.json`, so it goes wherever that does.
+# The rule, and where it is stored.
 
 CONFIG_KEY = "abstention"
 

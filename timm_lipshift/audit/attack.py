@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import timm
 import torch
 import torch.nn.functional as F
@@ -25,7 +26,7 @@ from ..models.loading import tensors_digest
 from ..models.pixels import converted
 from .adversarial import attack_names, autoattack_l2, minimum_norm_l2, require_autoattack
 from .inputs import ImageMap, Input, Inputs
-from .metrics import confidence_interval
+from .metrics import confidence_interval, vra
 
 _CHUNK = 100
 EPS_OVERSHOOT = 1 + 1e-5
@@ -105,6 +106,8 @@ class Attack:
 
     def _summary(self, labelled: bool) -> dict[str, Any]:
         images, count = self.images, len(self.images)
+        correct = np.array([image.correct for image in images])
+        radii = np.array([image.radius for image in images])
         robust = sum(image.robust for image in images)
         ratios = torch.tensor([image.radius / image.upper_limit for image in images if image.upper_limit])
         distances = [image.upper_limit for image in images if image.upper_limit]
@@ -117,8 +120,8 @@ class Attack:
             "lipschitz": self.model.lipschitz_constant(),
             "value_range": self.model.value_range,
             "labelled": labelled,
-            "clean": sum(image.correct for image in images) / count,
-            "vra": sum(image.correct and image.radius > self.eps for image in images) / count,
+            "clean": int(correct.sum()) / count,
+            "vra": vra(correct, radii, self.eps),
             "robust": robust / count,
             "robust_interval": confidence_interval(robust, count),
             "broken_certificates": sum(image.broken is not None for image in images),

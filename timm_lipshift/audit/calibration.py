@@ -103,7 +103,7 @@ def row_for(target: float, table: Sequence[ThresholdRow]) -> ThresholdRow:
     )
 
 
-# Measure, on held-out images, what a rule for abstaining would do, and choose one.
+# The pass over held-out images.
 
 _MOST_IMAGES = 6000
 _MOST_SHARED = 0.05  # public sets have a few duplicates

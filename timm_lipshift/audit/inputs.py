@@ -22,7 +22,7 @@ from ..data.sources import NAMES
 from ..data.splits import HELD_OUT
 from ..errors import InputError
 from ..models import CertifiedModel, class_names
-from .results import Run
+from .results import RunResults
 
 
 class ImageMap:
@@ -64,6 +64,9 @@ class ImageMap:
         return max(0.0, radius * down - 2 * self.error) / self.gain * down
 
 
+map_between = lru_cache(maxsize=32)(ImageMap)
+
+
 def float32_allowance(size: Sequence[int]) -> float:
     """What comes off a radius when mapped pixels are rounded to float32, which moves each by 2^-25.
 
@@ -91,9 +94,6 @@ def _triangle_filter(inputs: int, outputs: int) -> Tensor:
     return taps / taps.sum(1, keepdim=True)
 
 
-# Stream a user's images as batches of the tensors that a model sees.
-
-
 class Input(NamedTuple):
     name: str
     sha256: str
@@ -119,7 +119,7 @@ class Inputs:
         skip_corrupt: bool = False,
         *,
         labels: str | None = None,
-        run: Run | None = None,
+        run: RunResults | None = None,
         any_classes: bool = False,
     ) -> None:
         if limit is not None and limit < 1:
@@ -197,9 +197,6 @@ class Inputs:
         if self._places is None:
             return iter(self.samples)
         return (sample for index, sample in enumerate(self.samples) if index in self._places)
-
-
-map_between = lru_cache(maxsize=32)(ImageMap)
 
 
 def pixel_digest(pixels: Tensor) -> str:

@@ -11,12 +11,22 @@ from torch import Tensor
 from ..data import ImageSet
 from ..errors import InputError
 from ..models import CertifiedModel
-from ..models.base import DEFAULT_EPS
+from ..models.base import DEFAULT_EPS, as_eps
 from ..models.inference import strict_inference
 from ..models.pixels import converted
 from .records import AtRadius, CertificateFile, ImageRecord, Summary
 
 _VALUES_PER_BATCH = 1000 * 32 * 32
+
+
+def is_verified(correct: Any, radius: Any, eps: float) -> Any:
+    """Say if an image counts towards VRA. It takes one image's values, or arrays or tensors of many."""
+    return correct & (radius > eps)
+
+
+def vra(correct: Any, radii: Any, eps: float) -> float:
+    """Give the share of images, in arrays or tensors, that are correct and have a radius above `eps`."""
+    return int(is_verified(correct, radii, eps).sum()) / len(radii)
 
 
 def evaluate(model: CertifiedModel, images: ImageSet, eps: float = DEFAULT_EPS) -> dict[str, Any]:
@@ -26,18 +36,18 @@ def evaluate(model: CertifiedModel, images: ImageSet, eps: float = DEFAULT_EPS) 
     """
     if not len(images):
         raise InputError("There are no images to evaluate")
-    correct = certified = 0
+    correct = verified = 0
     for pixels, labels in _batches(model, images):
         certificate = model.certify(pixels, eps)
         right = certificate.label.cpu() == labels
         correct += int(right.sum())
-        certified += int((right & certificate.certified.cpu()).sum())
+        verified += int(is_verified(right, certificate.radius.cpu(), as_eps(eps)).sum())
     return {
         "images": len(images),
         "eps": eps,
         "lipschitz": model.lipschitz_constant(images.images.shape[1:]),
         "clean": correct / len(images),
-        "vra": certified / len(images),
+        "vra": verified / len(images),
     }
 
 
@@ -86,7 +96,7 @@ class Tally:
         radius = image.radius_in(self.original_pixels)
         for index, eps in enumerate(self.radii):
             self.certified[index] += radius > eps
-            self.verified[index] += correct and radius > eps
+            self.verified[index] += is_verified(correct, radius, eps)
 
     def summary(self) -> Summary:
         main, *others = (

@@ -54,7 +54,7 @@ class Predictor:
 
     Args:
         model: A run's folder, an export, a timm name, `hf-hub:REPO`, or a model, which is copied.
-        eps: The radius for `certified`. By default the run's own, else 36/255.
+        eps: The radius for `certified`. By default the stored rule's, else the run's own, else 36/255.
         original_pixels: Whether `eps` is in each image's own pixels, and not in the resized ones.
         exact: If false, compute in float32: faster, with slightly smaller radii and a tested allowance.
     """

@@ -170,7 +170,7 @@ def generate_command(args: Namespace) -> int:
 
 
 _SHADES = " .:+#@"
-_SHOWN = 4
+_SHOWN_DIGITS = 4
 
 
 def demo_command(args: Namespace) -> int:
@@ -185,7 +185,9 @@ def demo_command(args: Namespace) -> int:
     label, radius, certified = model.certify(pixels, config.eps)
 
     order = radius.argsort(descending=True)
-    shown = [int(order[round(rank * (len(order) - 1) / (_SHOWN - 1))]) for rank in range(_SHOWN)]
+    shown = [
+        int(order[round(rank * (len(order) - 1) / (_SHOWN_DIGITS - 1))]) for rank in range(_SHOWN_DIGITS)
+    ]
     columns = [
         [
             *_drawing(pixels[index]),

@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 
 INPUT = "pixels"
 OUTPUTS = ["logits", "label", "radius"]
+ORIGINAL_INPUT = "image"
+ORIGINAL_OUTPUTS = ["label", "radius", "original_radius", "abstained", "unfamiliar"]
 _OPSET = 18
 _SCALAR_SLACK = 1 - 2.0**-21  # the exporter rounds each Python number, bounds among them, to float32
 _MOST_BYTES = 2**31 - 2**26  # protobuf's limit, less room for the graph
@@ -139,9 +141,6 @@ def _quiet_exporter() -> Iterator[None]:
 
 
 # The graph that takes a user's own uint8 images: the resize, both radii and the abstention.
-
-ORIGINAL_INPUT = "image"
-ORIGINAL_OUTPUTS = ["label", "radius", "original_radius", "abstained", "unfamiliar"]
 
 
 def original_size(size: Sequence[int], predictor: Predictor) -> tuple[int, int, int]:

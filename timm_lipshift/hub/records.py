@@ -12,6 +12,8 @@ import torch
 import yaml
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
+from ..audit.metrics import vra
+from ..audit.results import Count, Name, NonNegative, RunResults, Share, unusable
 from ..data import ImageSet
 from ..errors import CheckFailedError, InputError
 from ..models import CertifiedModel, class_names, open_model, weights_digest
@@ -37,17 +39,10 @@ DATASETS = {
 }
 
 
-# Everything that a card states, as data.
-
 HIDDEN_PATH = "PATH"
 """What a card shows in place of a local path."""
 
-Count = Annotated[int, Field(ge=1)]
-Share = Annotated[float, Field(ge=0, le=1)]
-NonNegative = Annotated[float, Field(ge=0)]
 Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
-Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$")]
-"""Safe as it stands in code, in a command and in Markdown's backticks."""
 
 
 class Part(BaseModel):
@@ -60,9 +55,7 @@ class Part(BaseModel):
         except OSError as error:
             raise InputError(f"Cannot read {path}: {error.strerror}") from error
         except ValidationError as error:
-            problem = error.errors()[0]
-            place = ".".join(map(str, problem["loc"])) or "its content"
-            raise InputError(f"Cannot use {path}: {place}: {problem['msg']}") from None
+            raise unusable(path, error) from None
 
 
 class Certified(Part):
@@ -187,12 +180,12 @@ def measure_accuracy(model: CertifiedModel, images: ImageSet, split: str) -> Acc
         raise InputError("The images list the model's classes in another order")
     certificates = [model.certify(pixels) for pixels in images.images.split(_BATCH)]
     right = torch.cat([certificate.label for certificate in certificates]) == images.labels
-    radii = torch.cat([certificate.radius for certificate in certificates])[right]
+    radii = torch.cat([certificate.radius for certificate in certificates])
     return Accuracy(
         split=split,
         images=len(images),
-        clean=len(radii) / len(images),
-        certified=tuple(Certified(eps=eps, vra=int((radii > eps).sum()) / len(images)) for eps in RADII),
+        clean=int(right.sum()) / len(images),
+        certified=tuple(Certified(eps=eps, vra=vra(right, radii, eps)) for eps in RADII),
     )
 
 
@@ -210,33 +203,6 @@ _CHOICES = (
     "runtime.precision",
     "runtime.compile",
 )
-
-
-class Teaching(Part):
-    model_config = ConfigDict(extra="ignore")
-
-    name: str
-    is_local: bool = True
-    kept: int
-
-
-class RunResults(Part):
-    """A run's `results.json`."""
-
-    model_config = ConfigDict(extra="ignore")
-
-    images: Count
-    eps: NonNegative
-    clean: Share
-    vra: Share
-    split: Name
-    model: str
-    data: str
-    training_seconds: NonNegative
-    runtime: dict[str, Any] = {}
-    weights_sha256: str | None = None
-    fine_tuned_from: dict[str, Any] | None = None
-    teacher: Teaching | None = None
 
 
 def with_run(record: CardRecord, export: Path) -> CardRecord:

@@ -1,6 +1,5 @@
 """Train one run for each combination of some settings, and compare them."""
 
-import json
 import re
 import sys
 from collections.abc import Iterable
@@ -12,6 +11,7 @@ from typing import Any
 from ..atomic import atomic_write
 from ..audit.figures import bound_text, share_text
 from ..audit.report import write_report
+from ..audit.results import RunResults
 from ..errors import DivergenceError, InputError
 from ..hub import markdown
 from . import checkpoint, folder
@@ -78,7 +78,7 @@ def run_sweep(runs: list[SweepRun], output: str | Path) -> str:
             # Only training can tell whether images under another name are the same ones.
             if not (place / "results.json").exists() or _data_of(place) != run.config.data:
                 train(run.config, place, resume=folder.holds_run(place))
-            results[run.name] = json.loads((place / "results.json").read_bytes())
+            results[run.name] = RunResults.read(place / "results.json")
         except DivergenceError as error:  # in a sweep of learning rates that is a result
             print(error, file=sys.stderr)
     table = _table(runs, results)
@@ -93,20 +93,20 @@ def _data_of(run: Path) -> DataConfig:
     return load_config(run / "config.yaml").data
 
 
-def _table(runs: list[SweepRun], results: dict[str, Any]) -> str:
+def _table(runs: list[SweepRun], results: dict[str, RunResults]) -> str:
     header = [*runs[0].values, "Last validation VRA", "Test clean", "Test VRA (proven)", "Bound", "Minutes"]
     rows = []
     for run in runs:
         cells = ["diverged", "", "", "", ""]
         if result := results.get(run.name):
-            last = result["history"][-1]
+            last = result.history[-1]
             kind = "proven" if last["proven"] else "estimated"
             cells = [
                 f"{share_text(last['vra'])} ({kind})" if "vra" in last else "",
-                share_text(result["clean"]),
-                share_text(result["vra"]),
-                bound_text(result["lipschitz"]),
-                f"{result['training_seconds'] / 60:.1f}",
+                share_text(result.clean),
+                share_text(result.vra),
+                bound_text(result.lipschitz),
+                f"{result.training_seconds / 60:.1f}",
             ]
         rows.append([*(markdown.text(str(value)) for value in run.values.values()), *cells])
     return markdown.table(header, *rows) + "\n"

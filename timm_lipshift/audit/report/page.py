@@ -13,6 +13,7 @@ from ..certification import replacing, require_replaceable
 from ..figures import allowance_text, bound_text, interval_text, radius_text, share_text
 from .subjects import Subject, load_subject
 
+_OPENING = '<!doctype html>\n<html lang="en" data-generator="timm_lipshift">'
 # The plot's edges inside a 560 x 320 picture.
 LEFT, RIGHT, TOP, BOTTOM = 58, 545, 12, 275
 
@@ -54,11 +55,6 @@ class Chart:
 
     def points(self, line: Line) -> list[tuple[float, float]]:
         return [(self.x.place(x), self.y.place(y)) for x, y in zip(line.x, line.y, strict=True)]
-
-
-# Choose a report's charts, and fill in its template.
-
-_OPENING = '<!doctype html>\n<html lang="en" data-generator="timm_lipshift">'
 
 
 def write_report(

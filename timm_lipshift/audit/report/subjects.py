@@ -26,11 +26,12 @@ from ..adversarial import minimum_norm_l2
 from ..calibration import ThresholdRow, threshold_table
 from ..certification import Certification
 from ..inputs import map_between, pixel_digest
-from ..metrics import Tally, count_weaker_in_their_files, resize_caveat
+from ..metrics import Tally, count_weaker_in_their_files, resize_caveat, vra
 from ..records import CertificateFile, ImageRecord, LayerRecord, read_certificate
-from ..results import Run, read_run, run_of
+from ..results import RunResults, read_run, run_of
 from ..verification import model_source
 
+_SHOWN = 8
 _THUMBNAIL = 96
 _LARGE = 256
 
@@ -89,16 +90,11 @@ def data_url(pixels: Tensor, side: int = _THUMBNAIL) -> str:
     return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
-# Gather what a report shows about one run or certificate.
-
-_SHOWN = 8
-
-
 @dataclass
 class Subject:
     title: str
     certificate: CertificateFile
-    run: Run | None
+    run: RunResults | None
     is_recomputed: bool
     data: str
     labels: str | None = None
@@ -115,10 +111,7 @@ class Subject:
     @property
     def counted(self) -> list[ImageRecord]:
         """The correctly classified images or, without labels, all that have a prediction."""
-        results = self.certificate.results
-        return [
-            image for image in results if image.label is not None and image.true_label in (None, image.label)
-        ]
+        return [image for image in self.certificate.results if _is_counted(image)]
 
     @property
     def caveats(self) -> list[str]:
@@ -130,8 +123,10 @@ class Subject:
         return [caveat for caveat in found if caveat]
 
     def share_beyond(self, radii: np.ndarray) -> np.ndarray:
-        found = np.sort([self.radius(image) for image in self.counted])
-        return (len(found) - np.searchsorted(found, radii, side="right")) / len(self.certificate.results)
+        results = self.certificate.results
+        counted = np.array([_is_counted(image) for image in results])
+        found = np.array([self.radius(image) for image in results])
+        return np.array([vra(counted, found, eps) for eps in radii])
 
     def by_class(self) -> list[tuple[str, Any]]:
         """Summarise each true class or, without labels, each predicted one."""
@@ -204,6 +199,10 @@ class Subject:
     def _originals(self) -> dict[str, Tensor]:
         images = [*self._typical, *chain(*self.galleries.values())]
         return originals(self.certificate, self.data, self.labels or self.certificate.data.labels, images)
+
+
+def _is_counted(image: ImageRecord) -> bool:
+    return image.label is not None and image.true_label in (None, image.label)
 
 
 def load_subject(path: Path, data: str | None, labels: str | None = None) -> Subject:
