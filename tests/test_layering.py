@@ -11,7 +11,7 @@ ORDER = [
     "moved",
     "terminal",
     "errors",
-    "drafts",
+    "atomic",
     "requirements",
     "bounds",
     "layers",

@@ -16,14 +16,12 @@ from ..data.pixels import Scale
 from ..errors import InputError
 from ..models import CertifiedModel, class_names, weights_digest
 from ..models.value_range import ValueRange
-from .abstention import stored_abstention
+from .abstention import NoveltyScore, stored_abstention
 from .certification import claimed_radius, private_model
-from .evaluation import batch_size_for
 from .figures import allowance_text
-from .image_map import ImageMap, float32_allowance
-from .inputs import map_between
-from .novelty import NoveltyScore
-from .runs import default_eps, run_of
+from .inputs import ImageMap, float32_allowance, map_between
+from .metrics import batch_size_for
+from .results import default_eps, run_of
 
 
 class Answer(NamedTuple):
@@ -56,7 +54,7 @@ class Predictor:
 
     Args:
         model: A run's folder, an export, a timm name, `hf-hub:REPO`, or a model, which is copied.
-        eps: The radius for `certified`. By default the run's own, else 36/255.
+        eps: The radius for `certified`. By default the stored rule's, else the run's own, else 36/255.
         original_pixels: Whether `eps` is in each image's own pixels, and not in the resized ones.
         exact: If false, compute in float32: faster, with slightly smaller radii and a tested allowance.
     """

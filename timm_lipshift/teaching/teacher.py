@@ -20,10 +20,10 @@ from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 from tqdm.auto import tqdm
 
+from ..atomic import atomic_write
 from ..data.image_set import ImageSet
 from ..data.pixels import LUMA, Size
 from ..data.readers.download import cache_folder
-from ..drafts import drafting
 from ..errors import InputError
 from ..models import CertifiedModel, open_model, weights_digest
 from ..requirements import how_to_install
@@ -243,7 +243,7 @@ def cached_features(teacher: Teacher, images: Tensor) -> Tensor:
         return torch.from_numpy(stored["features"]).to(teacher.device)
     features = teacher.features(images)
     try:
-        with drafting(path) as draft:
+        with atomic_write(path) as draft:
             np.savez(draft, features=features.cpu().numpy())
     except OSError as error:
         warnings.warn(

@@ -16,8 +16,8 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ..atomic import atomic_write
 from ..data import GeneratedSet, ImageSet, Splits
-from ..drafts import drafting
 from ..errors import InputError
 from ..models.loading import tensors_digest
 from .config import TrainConfig, flatten
@@ -87,7 +87,7 @@ def locked(output: Path) -> Iterator[None]:
 def replacing(output: Path, target: Path) -> Iterator[Path]:
     """Draft a file or a folder of a run. The run's lock makes its scratch folder safe to clear."""
     try:
-        with drafting(target, output / ".partial") as draft:
+        with atomic_write(target, output / ".partial") as draft:
             yield draft
     except (OSError, SafetensorError) as error:
         raise OSError(

@@ -15,7 +15,7 @@ import yaml
 from .. import __version__
 from ..audit import evaluate
 from ..audit.abstention import stored_abstention
-from ..audit.runs import place_of
+from ..audit.results import place_of
 from ..bounds.convolution import frequency_flops
 from ..data import GeneratedSet
 from ..data.memory import host_memory

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from ..audit import evaluate
-from ..audit.evaluation import predictions
 from ..audit.figures import bound_text, share_text
+from ..audit.metrics import predictions
 from ..data import ImageSet, Splits
 from ..models import CertifiedModel
 from .config import TrainConfig
