@@ -126,7 +126,7 @@ def _create(
 
 
 default_cfgs = variant_cfgs(
-    [f"lipshiftv2_{size}" for size in ("pico", "nano", "tiny", "deep", "photo", "small", "base")],
+    [f"lipshiftv2_{size}" for size in ("pico", "nano", "tiny", "small", "base")],
     "stages.0.0.conv",
     pool_size=(1, 1),
 )
@@ -148,21 +148,6 @@ def lipshiftv2_tiny(pretrained: bool = False, **kwargs: Any) -> LipShiFTv2:
     return build(
         LipShiFTv2, "lipshiftv2_tiny", pretrained, shape | {"patch_size": 2, "shift_divisions": 16}, **kwargs
     )
-
-
-@register_model
-def lipshiftv2_deep(pretrained: bool = False, **kwargs: Any) -> LipShiFTv2:
-    shape = {"widths": (64, 192, 320, 384, 256), "depths": (3, 7, 8, 1, 0)}
-    return build(
-        LipShiFTv2, "lipshiftv2_deep", pretrained, shape | {"patch_size": 2, "shift_divisions": 16}, **kwargs
-    )
-
-
-@register_model
-def lipshiftv2_photo(pretrained: bool = False, **kwargs: Any) -> LipShiFTv2:
-    """It ends in a mean over a map, and so fine-tunes at any size."""
-    shape = {"widths": (64, 192, 384), "depths": (2, 5, 10), "shift_divisions": 16}
-    return build(LipShiFTv2, "lipshiftv2_photo", pretrained, shape, **kwargs)
 
 
 @register_model

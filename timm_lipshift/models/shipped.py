@@ -7,7 +7,6 @@ from typing import Any
 
 _FOLDER = Path(__file__).with_name("weights")
 DEFAULT_TAG = "cifar10"
-BACKBONE = "lipshiftv2_photo.imagenet_subsets"
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,6 @@ from ..models import CertifiedModel, LipShiFT, class_names, open_model, weights_
 from ..models.compact import CompactLipShiFT
 from ..models.placement import (
     NO_FLOAT16,
-    State,
     check_fits,
     compact_inside,
     placed,
@@ -32,7 +31,6 @@ from ..models.placement import (
     wake_spare_channels,
 )
 from ..models.registry import IMPORT_HINT, architectures, create_users, is_architecture, is_users, sketch_of
-from ..models.shipped import BACKBONE
 from . import runtime
 from .config import ModelConfig, TrainConfig
 from .optimizer import is_orthogonal, weight_scales
@@ -70,11 +68,6 @@ class Source:
     @property
     def input_size(self) -> tuple[int, int, int]:
         return self.model.in_chans, *self.model.img_size
-
-    @property
-    def is_backbone(self) -> bool:
-        """Any other model's images are fitted to it. The backbone is fitted to the images."""
-        return self.name == BACKBONE
 
     @cached_property
     def compact(self) -> CompactLipShiFT | None:
@@ -215,8 +208,6 @@ def take_weights(
     if "scales" in origin and runtime.precision_of(config) == "fp16":
         raise InputError(NO_FLOAT16)
     weights, names = source.in_form(config.model).state_dict(), class_names(source.model)
-    if (source.model.in_chans, model.in_chans) == (3, 1):
-        weights = _for_grey(weights)
     for key, fresh in model.get_classifier().state_dict(prefix="head.fc.").items():
         kept = origin["head"] == "kept"
         weights[key] = weights[key][[names.index(name) for name in images.classes]] if kept else fresh
@@ -230,14 +221,6 @@ def take_weights(
         wake_spare_channels(model)
     if origin["head"] == "new":
         _aim_head_at_class_means(model, images)
-
-
-def _for_grey(weights: State) -> State:
-    """Compute 1/sqrt(3) of what three equal channels would give, which keeps the first matrix orthogonal."""
-    first = "stages.0.0.conv.weight"
-    offsets = {key: value for key, value in weights.items() if key.endswith(("bias", "running_mean"))}
-    shrunk = offsets | {first: weights[first].sum(1, keepdim=True)}
-    return weights | {key: value / math.sqrt(3) for key, value in shrunk.items()}
 
 
 @torch.no_grad()

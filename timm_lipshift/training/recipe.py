@@ -11,7 +11,6 @@ from ..data import ImageSet, Splits, load_splits
 from ..data.readers import NAMES, list_source
 from ..data.splits import DEFAULT_SEED, plan_splits
 from ..models import LipShiFT, LipShiFTv2
-from ..models.shipped import BACKBONE
 from . import finetune as start
 from . import runtime
 from .config import DataConfig, ModelConfig, TrainConfig, flatten, with_values
@@ -24,7 +23,6 @@ _EPOCHS = (10, 60)
 _FEW_IMAGES, _MANY_IMAGES = 2_000, 20_000
 _VALIDATION_IMAGES = 500
 _FINE_TUNING_SHARE = 0.5
-_LEAST_BACKBONE_SIDE = 40
 
 
 class Recipe(NamedTuple):
@@ -47,7 +45,7 @@ def choose(config: TrainConfig, keep: Collection[str], source: Source | None, pr
 
     share = round(_VALIDATION_IMAGES / count_training_images(config.data), 2)
     fitted = settle({"data.validation_fraction": min(max(share, 0.02), 0.1)})
-    trained_size = source.input_size if source and not source.is_backbone else None
+    trained_size = source.input_size if source else None
     splits = read_splits(fitted.data, trained_size, _LONGEST_SIDE[device])
     train = splits.train
     if not source and train.images.shape[1:] == (3, 32, 32) and len(train) >= 2 * _MANY_IMAGES:
@@ -55,9 +53,6 @@ def choose(config: TrainConfig, keep: Collection[str], source: Source | None, pr
         return Recipe(settle({"data.img_size": [32, 32]}), splits)
 
     given = {key: value for key, value in flatten(config.model_dump()).items() if key in keep}
-    if chose_backbone := not source and _backbone_suits(train, given):
-        fitted = settle({"model.name": BACKBONE})
-        source = start.open_source(fitted.model)
     if source and source.compact and not asks_for_dense(given):
         fitted = settle({"model.form": "compact"})
     settle(_fine_tuning(fitted, source) if source else _model(config, train, keep, device))
@@ -80,18 +75,7 @@ def choose(config: TrainConfig, keep: Collection[str], source: Source | None, pr
     ]
     if mirrors_matter and "data.flip" in chosen:
         notes.append("Mirrored copies of these images often look like another class.")
-    if chose_backbone:
-        notes.append(
-            f"Starting from {BACKBONE}, which was trained on ImageNet photos: see its card for their terms. "
-            f"--model {ModelConfig().name} starts from scratch."
-        )
     return Recipe(fitted, splits, tuple(notes))
-
-
-def _backbone_suits(train: ImageSet, given: Mapping[str, Any]) -> bool:
-    wants_a_model = any(key.startswith("model.") for key in given) or given.get("optimizer.name") == "adamw"
-    channels, *sides = train.images.shape[1:]
-    return not wants_a_model and channels in (1, 3) and min(sides) >= _LEAST_BACKBONE_SIDE
 
 
 def asks_for_dense(given: Mapping[str, Any]) -> bool:

@@ -135,7 +135,6 @@ def _prepare(
             splits = recipe.read_splits(config.data, trained_size)
         else:
             config, splits, remarks = recipe.choose(config, keep, source, world.size)
-            source = source or finetune.open_source(config.model)  # it may now name the backbone
             notes += remarks
         data, generated = config.data, None
         if data.generated and not (earlier and relabels(data)):
