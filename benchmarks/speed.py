@@ -23,7 +23,7 @@ from timm_lipshift.models.placement import compact_inside, placed
 from timm_lipshift.training import load_config
 from timm_lipshift.training.loop import Trainer
 from timm_lipshift.training.run import prepare
-from timm_lipshift.training.runtime import forward_flops
+from timm_lipshift.training.runtime import forward_flops, keep_freed_memory
 
 
 def alternating(*calls: Callable[[], object], rounds: int) -> list[float]:
@@ -218,7 +218,9 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--classes", type=int, default=10, help="for `proof` with random weights")
     parser.add_argument("--placed", action="store_true", help="for `proof`: place a random compact network")
-    args = parser.parse_args()
+    args = parser.parse_intermixed_args()
+    if args.measurement in ("training", "kernel"):
+        keep_freed_memory()  # as `lipshift train` does
     measurements[args.measurement](args)
 
 

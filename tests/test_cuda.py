@@ -144,3 +144,16 @@ def test_no_step_waits_for_the_device(tmp_path, recipe, shape, graph):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert loss.isfinite()
+
+
+def test_a_step_that_cannot_be_captured_goes_on_eagerly(tmp_path, monkeypatch, capsys):
+    settings, update = [*LONGER, "runtime.deterministic=true"], Trainer._update_eagerly
+    assert main(tiny(tmp_path / "eager", *settings, "runtime.graph=false")) == 0
+
+    def waiting(*arguments):
+        loss = update(*arguments)
+        return loss + 0 * loss.item()
+
+    monkeypatch.setattr(Trainer, "_update_eagerly", waiting)
+    assert main(tiny(tmp_path / "fallen", *settings)) == 0 and "no CUDA graph" in capsys.readouterr().err
+    assert_same_bits(tmp_path / "eager", tmp_path / "fallen")

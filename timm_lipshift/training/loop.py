@@ -18,6 +18,7 @@ from ..data.batches import Draw, augmented
 from ..data.memory import sent_to
 from ..errors import DivergenceError
 from ..models import CertifiedModel
+from ..terminal import printable
 from . import checkpoint, kernel, runtime
 from .checkpoint import Progress, Stopped, stopping_later
 from .config import OptimizerConfig, TrainConfig
@@ -176,7 +177,13 @@ class Trainer:
         can_capture = device == "cuda" and world.size == 1 and not self.accelerator.scaler
         choices["graph"] = self.config.runtime.graph and can_capture
         if choices["graph"]:
-            self._update = CudaGraphed(self._update_eagerly)
+            self._update = CudaGraphed(self._update_eagerly, self._go_on_without_graph)
+
+    def _go_on_without_graph(self, error: Exception) -> None:
+        self.optimizer.zero_grad()  # those gradients were never computed
+        self.progress.choices["graph"] = False
+        cause = printable(str(error).partition("\n")[0])
+        tqdm.write(f"Warning: no CUDA graph, as with runtime.graph=false: {cause}", file=sys.stderr)
 
     def save(self) -> None:
         started, scaler = time.monotonic(), self.accelerator.scaler

@@ -11,8 +11,7 @@ from ..data import ImageSet, Splits, load_splits
 from ..data.readers import NAMES, list_source
 from ..data.splits import DEFAULT_SEED, plan_splits
 from ..models import LipShiFT, LipShiFTv2
-from . import finetune as start
-from . import runtime
+from . import finetune, runtime
 from .config import DataConfig, ModelConfig, TrainConfig, flatten, with_values
 from .finetune import Source
 
@@ -130,8 +129,8 @@ def _epochs(config: TrainConfig, train: ImageSet, source: Source | None, device:
 
 def _sketch(config: TrainConfig, train: ImageSet, source: Source | None) -> Any:
     """The model's shape, without weights."""
-    origin = start.origin_of(source, train, config.model) if source else None
-    return start.create(config.model, train, origin, "meta")
+    origin = finetune.origin_of(source, train, config.model) if source else None
+    return finetune.create(config.model, train, origin, "meta")
 
 
 def _mirroring_changes_classes(train: ImageSet) -> bool:

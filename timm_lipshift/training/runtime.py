@@ -238,20 +238,31 @@ class CudaGraphed:
 
     At our sizes launches, not arithmetic, set an eager step's speed.
     Each call takes effect once. Shapes must stay the same, and each pattern of Nones gets its own graph.
+    If a capture fails, `on_failure` gets the error, and all later calls run eagerly.
     """
 
-    def __init__(self, function: Callable[..., Tensor]) -> None:
+    def __init__(self, function: Callable[..., Tensor], on_failure: Callable[[Exception], None]) -> None:
         self._function, self._stream = function, torch.cuda.Stream()
+        self._on_failure, self._has_failed = on_failure, False
         self._calls = Counter[tuple[bool, ...]]()
         self._captures: dict[tuple[bool, ...], _Capture] = {}
 
     def __call__(self, *inputs: Tensor | None) -> Tensor:
+        if self._has_failed:
+            return self._function(*inputs)
         kind = tuple(tensor is None for tensor in inputs)
         self._calls[kind] += 1
         if self._calls[kind] <= _EAGER_CALLS:
             return self._eagerly(inputs)
         if kind not in self._captures:
-            self._captures[kind] = self._capture(inputs)
+            caller = torch.cuda.current_stream()
+            try:
+                self._captures[kind] = self._capture(inputs)
+            except RuntimeError as error:  # a capture computes nothing, so the call can be made again
+                torch.cuda.set_stream(caller)
+                self._has_failed = True
+                self._on_failure(error)
+                return self._function(*inputs)
         graph, places, output = self._captures[kind]
         for place, tensor in zip(places, inputs, strict=True):
             if tensor is not None:
