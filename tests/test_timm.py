@@ -122,7 +122,7 @@ def test_importing_the_package_loads_nothing_that_only_training_needs():
         [sys.executable, "-c", code], capture_output=True, text=True, check=True
     ).stdout.split()
     parts = {name.split(".")[1] for name in loaded if name.startswith("timm_lipshift.")}
-    assert parts == {"terminal", "errors", "bounds", "layers", "models", "networks"}
+    assert parts == {"moved", "terminal", "errors", "bounds", "layers", "models", "networks"}
 
 
 @pytest.mark.parametrize(
