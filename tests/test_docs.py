@@ -16,7 +16,7 @@ from lipshift_cli.commands import COMMANDS
 from timm_lipshift.cli.main import main, parse
 from timm_lipshift.training import TrainConfig, shipped_configs
 from timm_lipshift.training.config import flatten
-from timm_lipshift.training.sweep import shipped_sweeps
+from timm_lipshift.training.sweep import load_sweep, shipped_sweeps
 
 ROOT = Path(__file__).parent.parent
 PAGES = {
@@ -63,6 +63,22 @@ def test_snippets_run(workspace, page):
         for line in commands(block):
             words = shlex.split(line, comments=True)[1:]
             assert parse(words) if ONLINE.search(line) else main(words) == 0, line
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_untagged_commands_and_yaml_are_accepted(page, tmp_path):
+    """These need a launcher, a download or the reader's own files, so they cannot run."""
+    for language, block in re.findall(r"^```(\w*)\n(.*?)^```", PAGES[page], re.DOTALL | re.MULTILINE):
+        assert language in ("python", "bash", "text", "csv", "yaml", "")
+        if language == "yaml":
+            (tmp_path / "sweep.yaml").write_text(block)
+            assert load_sweep(str(tmp_path / "sweep.yaml"), [])
+        elif "[--" in block:  # a synopsis
+            COMMANDS[block.split()[1]](parser := ArgumentParser())
+            assert set(re.findall(r"--[\w-]+", block)) <= set(re.findall(r"--[\w-]+", parser.format_usage()))
+        elif not language:
+            for line in commands(re.sub(r"(?m)^.* train\.py", "lipshift train", block)):
+                assert parse(shlex.split(line, comments=True)[1:]), line
 
 
 def test_the_demo_runs(workspace, capsys):

@@ -7,7 +7,7 @@ from .layers import LayerBound
 from .models import CertifiedModel, LipShiFT, LipShiFTv2
 from .networks import CertifiableNetwork, certifiable
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "CertifiableNetwork",
