@@ -15,6 +15,7 @@ from torch import Tensor
 
 from timm_lipshift.training import load_config
 from timm_lipshift.training.run import prepare
+from timm_lipshift.training.runtime import keep_freed_memory
 
 COMMON = ["epochs=2", "data.validation_fraction=0.1", "runtime.compile=false"]
 
@@ -51,6 +52,7 @@ def measure(data: str, choices: list[str]) -> str:
 
 
 def main() -> None:
+    keep_freed_memory()  # as `lipshift train` does
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", default="cifar10")
     parser.add_argument("runs", nargs="*", default=[""])

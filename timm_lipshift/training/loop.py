@@ -47,7 +47,7 @@ class Trainer:
     ) -> None:
         self.config, self.splits, self.progress, self.output = config, splits, progress, output
         self.notes: list[str] = []
-        self.world = world = World()
+        self.world = self.team = world = World()  # `team` is its released name
         self.accelerator = accelerator = runtime.start(config, progress.choices, output)
         # A part of the batch must hold the same images whatever the number of processes, so with
         # accumulation each process draws the whole batch, and `_parts` takes its shard.
