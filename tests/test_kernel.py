@@ -22,7 +22,7 @@ PRECISIONS = {torch.float32: "runtime.precision=fp32", torch.bfloat16: "runtime.
 @pytest.fixture(params=PRECISIONS, ids=str)
 def dtype(request):
     if not kernel.is_available(request.param):
-        pytest.skip(f"needs AVX-512 for {request.param}, and a C compiler")
+        pytest.skip(f"needs vector instructions for {request.param}, and a C compiler")
     return request.param
 
 

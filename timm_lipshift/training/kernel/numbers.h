@@ -1,9 +1,6 @@
 // All that depends on how the kernel's numbers are stored: as bfloat16 if BFLOAT16 is defined, else as float32.
 
-#include <immintrin.h>
-#include <stdint.h>
-
-#define INLINE static inline __attribute__((always_inline))
+#include "vectors.h"
 
 typedef float group;  // the bits of GROUP neighbouring terms of a sum, which one instruction multiplies and adds
 
@@ -41,19 +38,15 @@ INLINE __m512 add_products(__m512 sum, __m512 a, __m512 b) { return _mm512_dpbf1
 typedef float number;
 #define GROUP 1
 
-INLINE __m512 load(const number *at, __mmask16 lanes) { return _mm512_maskz_loadu_ps(lanes, at); }
-INLINE void store(number *at, __mmask16 lanes, __m512 values) { _mm512_mask_storeu_ps(at, lanes, values); }
+INLINE vector load(const number *at, mask lanes) { return load_floats(at, lanes); }
+INLINE void store(number *at, mask lanes, vector values) { store_floats(at, lanes, values); }
 
-INLINE void store_two(number *at, uint32_t lanes, __m512 low, __m512 high) {
-    store(at, lanes, low), store(at + 16, lanes >> 16, high);
+INLINE void store_two(number *at, uint32_t lanes, vector low, vector high) {
+    store(at, lanes, low), store(at + LANES, lanes >> LANES, high);
 }
 
-INLINE void copy(number *to, const number *from, int count) {
-    const __mmask16 lanes = ~0u >> (32 - count);
-    store(to, lanes, load(from, lanes));
-}
-
-INLINE __m512 interleaved(const number *at, int64_t stride, int64_t rows_left, __mmask16 lanes) { return load(at, lanes); }
-INLINE __m512 add_products(__m512 sum, __m512 a, __m512 b) { return _mm512_fmadd_ps(a, b, sum); }
+INLINE void copy(number *to, const number *from, int count) { copy_floats(to, from, count); }
+INLINE vector interleaved(const number *at, int64_t stride, int64_t rows_left, mask lanes) { return load(at, lanes); }
+INLINE vector add_products(vector sum, vector a, vector b) { return INTRINSIC(fmadd_ps)(a, b, sum); }
 
 #endif

@@ -1,8 +1,7 @@
-// One training step of `matrix @ gather(activate(x + offset))`, with AVX-512. See product.py.
+// One training step of `matrix @ gather(activate(x + offset))`, in vectors. See product.py.
 // Each thread takes a slice of the batch that fits its cache, so that only x and the result cross memory.
 
 #include <omp.h>
-#include <string.h>
 
 #include "numbers.h"
 
@@ -22,35 +21,34 @@ INLINE int64_t groups_of(int64_t terms) { return (terms + GROUP - 1) / GROUP; }
 INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 INLINE uint32_t first(int64_t n) { return n <= 0 ? 0 : n >= 32 ? ~0u : (1u << n) - 1; }
 
-INLINE void add_to(float *at, __mmask16 lanes, __m512 values) {
-    _mm512_mask_storeu_ps(at, lanes, _mm512_maskz_loadu_ps(lanes, at) + values);
+INLINE void add_to(float *at, mask lanes, vector values) {
+    store_floats(at, lanes, load_floats(at, lanes) + values);
 }
 
 // Without `grad`, activate one image. With it, take that gradient back through, and add it up in `sums`.
 INLINE void activate(const Unit *u, const number *x, const float *offset, const number *grad, number *out, float *sums) {
     const int64_t channels = u->channels, span = u->sorts ? channels / 2 : channels, end = u->positions * channels;
-    const __m512 zero = _mm512_setzero_ps();
-    for (int64_t c = 0; c < span; c += 16) {
-        const __mmask16 lanes = first(span - c), folds = first(u->folded - c);
-        const __m512 shift = _mm512_maskz_loadu_ps(lanes, offset + c);
-        __m512 sum = zero, other_sum = zero;
+    for (int64_t c = 0; c < span; c += LANES) {
+        const mask lanes = first(span - c), folds = first(u->folded - c);
+        const vector shift = load_floats(offset + c, lanes);
+        vector sum = ZERO, other_sum = ZERO;
         if (u->sorts) {
-            const __m512 other_shift = _mm512_maskz_loadu_ps(lanes, offset + c + span);
+            const vector other_shift = load_floats(offset + c + span, lanes);
             for (int64_t i = c; i < end; i += channels) {
-                __m512 a = load(x + i, lanes) + shift, b = load(x + i + span, lanes) + other_shift;
-                const __mmask16 swaps = _mm512_cmplt_ps_mask(a, b);
+                vector a = load(x + i, lanes) + shift, b = load(x + i + span, lanes) + other_shift;
+                const choice swaps = below(a, b);
                 if (grad) a = load(grad + i, lanes), b = load(grad + i + span, lanes);
-                const __m512 high = _mm512_mask_blend_ps(swaps, a, b), low = _mm512_mask_blend_ps(swaps, b, a);
+                const vector high = blend(swaps, a, b), low = blend(swaps, b, a);
                 store(out + i, lanes, high), store(out + i + span, lanes, low);
                 sum += high, other_sum += low;
             }
             if (grad) add_to(sums + c + span, lanes, other_sum);
         } else {
             for (int64_t i = c; i < end; i += channels) {
-                __m512 a = load(x + i, lanes) + shift;
-                const __mmask16 flips = _mm512_mask_cmplt_ps_mask(folds, a, zero);
+                vector a = load(x + i, lanes) + shift;
+                const choice flips = negative(a, folds);
                 if (grad) a = load(grad + i, lanes);
-                a = _mm512_mask_sub_ps(a, flips, zero, a);
+                a = negate(flips, a);
                 store(out + i, lanes, a);
                 sum += a;
             }
@@ -77,51 +75,52 @@ static void gather(const Unit *u, const number *x, const float *offset, int64_t 
     }
 }
 
-// Lay a matrix out for `block`: panels of 32 columns, in which the rows of each group are interleaved.
+// Lay a matrix out for `block`: panels of PANEL columns, in which the rows of each group are interleaved.
 static void pack(const number *matrix, int64_t rows, int64_t columns, int64_t stride, group *out) {
     const int64_t groups = groups_of(rows);
     for (int64_t r = 0; r < rows; r += GROUP)
-        for (int64_t c = 0; c < columns; c += 16)
-            _mm512_storeu_ps(out + (c / 32 * groups + r / GROUP) * 32 + c % 32,
+        for (int64_t c = 0; c < columns; c += LANES)
+            INTRINSIC(storeu_ps)(out + (c / PANEL * groups + r / GROUP) * PANEL + c % PANEL,
                              interleaved(matrix + r * stride + c, stride, rows - r, first(columns - c)));
 }
 
-// Add the products of 8 rows of `a` with one panel, or its first 16 columns.
+// Add the products of HEIGHT rows of `a` with one panel, or its first half.
 INLINE void block(const group *a, int64_t down, int64_t along, const group *panel, int64_t step, int64_t groups,
-                  int vectors, __m512 sums[8][2]) {
+                  int vectors, vector sums[HEIGHT][2]) {
     for (int64_t k = 0; k < groups; k++) {
 #pragma GCC unroll 8
-        for (int r = 0; r < 8; r++) {
-            const __m512 term = _mm512_set1_ps(a[r * down + k * along]);
+        for (int r = 0; r < HEIGHT; r++) {
+            const vector term = INTRINSIC(set1_ps)(a[r * down + k * along]);
 #pragma GCC unroll 2
             for (int v = 0; v < vectors; v++)
-                sums[r][v] = add_products(sums[r][v], term, _mm512_loadu_ps(panel + step * k + 16 * v));
+                sums[r][v] = add_products(sums[r][v], term, INTRINSIC(loadu_ps)(panel + step * k + LANES * v));
         }
     }
 }
 
-#define EACH_SUM _Pragma("GCC unroll 8") for (int r = 0; r < 8; r++) _Pragma("GCC unroll 2") for (int v = 0; v < 2; v++)
+#define EACH_SUM \
+    _Pragma("GCC unroll 8") for (int r = 0; r < HEIGHT; r++) _Pragma("GCC unroll 2") for (int v = 0; v < 2; v++)
 
 // out = a @ packed + start
 static void multiply(const number *a, int64_t rows, int64_t terms, int64_t stride, const group *packed,
                      int64_t columns, const float *start, number *out, int64_t out_stride) {
     const int64_t groups = groups_of(terms);
-    for (int64_t c = 0; c < columns; c += 32) {
+    for (int64_t c = 0; c < columns; c += PANEL) {
         const uint32_t lanes = first(columns - c);
-        for (int64_t top = 0; top < rows; top += 8) {
-            __m512 sums[8][2];
-            EACH_SUM sums[r][v] = start ? _mm512_maskz_loadu_ps(lanes >> 16 * v, start + c + 16 * v) : _mm512_setzero_ps();
+        for (int64_t top = 0; top < rows; top += HEIGHT) {
+            vector sums[HEIGHT][2];
+            EACH_SUM sums[r][v] = start ? load_floats(start + c + LANES * v, lanes >> LANES * v) : ZERO;
             const group *left = (const group *)(a + top * stride);
-            if (lanes >> 16) block(left, stride / GROUP, 1, packed + c * groups, 32, groups, 2, sums);
-            else block(left, stride / GROUP, 1, packed + c * groups, 32, groups, 1, sums);
+            if (lanes >> LANES) block(left, stride / GROUP, 1, packed + c * groups, PANEL, groups, 2, sums);
+            else block(left, stride / GROUP, 1, packed + c * groups, PANEL, groups, 1, sums);
 #pragma GCC unroll 8
-            for (int r = 0; r < 8; r++)
+            for (int r = 0; r < HEIGHT; r++)
                 store_two(out + (top + r) * out_stride + c, top + r < rows ? lanes : 0, sums[r][0], sums[r][1]);
         }
     }
 }
 
-// The groups of row `k` and column `c` of a matrix lie at `at + c / 32 * panel + k * step + c % 32`.
+// The groups of row `k` and column `c` of a matrix lie at `at + c / PANEL * panel + k * step + c % PANEL`.
 typedef struct {
     const group *at;
     int64_t panel, step;
@@ -129,23 +128,24 @@ typedef struct {
 
 // Where a group is one number, the rows serve as they are.
 INLINE Panels panels_of(const number *matrix, int64_t rows, int64_t columns, int64_t stride, number *room) {
-    if (GROUP == 1) return (Panels){(const group *)matrix, 32, stride};
+    if (GROUP == 1) return (Panels){(const group *)matrix, PANEL, stride};
     pack(matrix, rows, columns, stride, (group *)room);
-    return (Panels){(const group *)room, 32 * groups_of(rows), 32};
+    return (Panels){(const group *)room, PANEL * groups_of(rows), PANEL};
 }
 
-// out += left.T @ right. `out` is padded to whole panels.
+// out += left.T @ right. `out` is padded to multiples of 32, which a last block of rows may overhang.
 static void accumulate(Panels left, int64_t rows, Panels right, int64_t columns, int64_t groups, float *out) {
     const int64_t stride = up(columns, 32);
-    for (int64_t c = 0; c < columns; c += 32)
-        for (int64_t top = 0; top < rows; top += 8) {
-            __m512 sums[8][2];
-            EACH_SUM sums[r][v] = _mm512_setzero_ps();
-            EACH_SUM __builtin_prefetch(out + (top + r) * stride + c + 16 * v, 1);
-            const group *a = left.at + top / 32 * left.panel + top % 32, *b = right.at + c / 32 * right.panel;
-            if (columns - c > 16) block(a, 1, left.step, b, right.step, groups, 2, sums);
+    for (int64_t c = 0; c < columns; c += PANEL)
+        for (int64_t top = 0; top < rows; top += HEIGHT) {
+            vector sums[HEIGHT][2];
+            EACH_SUM sums[r][v] = ZERO;
+            EACH_SUM __builtin_prefetch(out + (top + r) * stride + c + LANES * v, 1);
+            const group *a = left.at + top / PANEL * left.panel + top % PANEL, *b = right.at + c / PANEL * right.panel;
+            if (columns - c > LANES) block(a, 1, left.step, b, right.step, groups, 2, sums);
             else block(a, 1, left.step, b, right.step, groups, 1, sums);
-            EACH_SUM add_to(out + (top + r) * stride + c + 16 * v, 0xffff, sums[r][v]);
+            EACH_SUM if (32 % HEIGHT == 0 || top + r < rows)
+                add_to(out + (top + r) * stride + c + LANES * v, ALL, sums[r][v]);
         }
 }
 
@@ -158,7 +158,7 @@ INLINE number *take(number **scratch, int64_t count) {
 
 // An upper limit on what either pass takes.
 int64_t room(const Unit *u) {
-    const int64_t rows = up(u->slice * u->rows, 8);
+    const int64_t rows = up(u->slice * u->rows, HEIGHT);
     return 2 * up(u->positions * u->channels, 32) + rows * (3 * u->stride + 2 * up(u->outputs, 32) + 32);
 }
 
@@ -171,10 +171,10 @@ void forward(const Unit *u, const number *x, const float *offset, const number *
         const int64_t thread = omp_get_thread_num(), images = least(u->slice, u->images - n), rows = images * u->rows;
         number *scratch = u->scratch + thread * u->room, *image = take(&scratch, u->positions * u->channels);
         gather(u, x + n * u->positions * u->channels, offset, images, image, scratch);
-        for (int64_t c = 0; c < u->terms; c += 16) {
-            __m512 sum = _mm512_setzero_ps();
-            for (int64_t r = 0; r < rows; r++) sum += load(scratch + r * u->stride + c, 0xffff);
-            add_to(sums + thread * u->stride + c, 0xffff, sum);
+        for (int64_t c = 0; c < u->terms; c += LANES) {
+            vector sum = ZERO;
+            for (int64_t r = 0; r < rows; r++) sum += load(scratch + r * u->stride + c, ALL);
+            add_to(sums + thread * u->stride + c, ALL, sum);
         }
         multiply(scratch, rows, u->terms, u->stride, packed, u->outputs, 0, out + n * u->rows * u->outputs, u->outputs);
     }
@@ -183,7 +183,7 @@ void forward(const Unit *u, const number *x, const float *offset, const number *
 // `row_grad` adds to the gradient of each gathered row. The last two arguments have one part for each thread.
 void backward(const Unit *u, const number *x, const float *offset, const number *matrix, group *packed, const number *grad,
               const float *row_grad, number *x_grad, float *offset_grad, float *matrix_grad) {
-    const int64_t size = u->positions * u->channels, most = up(u->slice * u->rows, 8);
+    const int64_t size = u->positions * u->channels, most = up(u->slice * u->rows, HEIGHT);
     const int64_t padded = up(u->outputs, 32), grad_stride = padded + 32;
     pack(matrix, u->outputs, u->terms, u->terms, packed);
 #pragma omp parallel for num_threads(u->threads) schedule(static)

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_FLAGS = "-O2 -shared -fPIC -fopenmp -fno-strict-aliasing -mavx512bw -mavx512vl"
+_FLAGS = "-O2 -shared -fPIC -fopenmp -fno-strict-aliasing"
+_VECTOR_FLAGS = {64: "-mavx512bw -mavx512vl", 32: "-mavx2 -mfma"}  # by the bytes in a vector
 _DTYPE_FLAGS = {torch.float32: (), torch.bfloat16: ("-mavx512bf16", "-DBFLOAT16")}
-_VECTOR_BYTES = 64
 _LANES = 32
 _ROWS_IN_CACHE = {torch.float32: 64, torch.bfloat16: 256}
 _COUNTS = "images positions channels rows terms outputs folded sorts stride slice threads room moves"
@@ -31,8 +31,12 @@ class _Unit(ctypes.Structure):
 
 def is_available(dtype: torch.dtype) -> bool:
     """Say whether this machine has the instructions, and a C compiler that knows them."""
-    has = torch.cpu._is_avx512_bf16_supported if dtype == torch.bfloat16 else torch.cpu._is_avx512_supported
+    has = torch.cpu._is_avx512_bf16_supported if dtype == torch.bfloat16 else torch.cpu._is_avx2_supported
     return has() and _library(dtype) is not None
+
+
+def _vector_bytes() -> int:
+    return 64 if torch.cpu._is_avx512_supported() else 32
 
 
 @cache
@@ -40,7 +44,8 @@ def _library(dtype: torch.dtype) -> Any:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         source, target = Path(__file__).with_suffix(".c"), str(Path(folder) / "product.so")
         compiler = shlex.split(os.environ.get("CC", "cc"))
-        command = [*compiler, *_FLAGS.split(), *_DTYPE_FLAGS[dtype], str(source), "-o", target]
+        flags = [*_FLAGS.split(), *_VECTOR_FLAGS[_vector_bytes()].split(), *_DTYPE_FLAGS[dtype]]
+        command = [*compiler, *flags, str(source), "-o", target]
         try:
             subprocess.run(command, check=True, capture_output=True)
             library = ctypes.CDLL(target)
@@ -67,7 +72,7 @@ class Product:
     ) -> None:
         rows, terms = sources.shape
         stride = _padded(terms) + _LANES  # rows a power of two apart would share their places in the cache
-        self.dtype, self._moves = dtype, _moves(sources, stride, _VECTOR_BYTES // dtype.itemsize)
+        self.dtype, self._moves = dtype, _moves(sources, stride, _vector_bytes() // dtype.itemsize)
         self.shape = {"positions": positions, "channels": channels, "rows": rows, "terms": terms}
         self._settings = {"folded": folded, "sorts": sorts, "stride": stride, "moves": len(self._moves)}
         self._settings["slice"] = max(1, _ROWS_IN_CACHE[dtype] // rows)
