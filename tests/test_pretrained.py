@@ -107,6 +107,9 @@ def test_shipped_weights_load_offline_and_certify(name):
         ("lipshiftv2_nano.cifar10_v1", "lipshiftv2_nano", 0),
         ("lipshiftv2_nano.cifar10_v1", "lipshiftv2_nano.cifar100", 1),
         ("lipshift_t.cifar10_v1", "lipshift_t", 0),
+        ("lipshift_t.cifar10_v2", "lipshift_t.cifar10", 0),
+        ("lipshift_t_light.cifar10_v2", "lipshift_t_light", 0),
+        ("lipshift_t.cifar100_v1", "lipshift_t.cifar100", 0),
     ],
 )
 def test_a_certificate_outlives_the_replacement_of_its_weights(tmp_path, capsys, kept, named, status):

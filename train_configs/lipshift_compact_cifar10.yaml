@@ -1,4 +1,4 @@
-# The shipped lipshift_t.cifar10.
+# The shipped lipshift_t.cifar10_v2.
 base: lipshift_compact
 model:
   compact_widths: [32, 128, 256, 512]

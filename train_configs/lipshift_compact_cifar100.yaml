@@ -1,4 +1,4 @@
-# The shipped lipshift_t.cifar100.
+# The shipped lipshift_t.cifar100_v1.
 base: lipshift_compact
 model:
   compact_widths: [16, 96, 256, 512]

@@ -38,6 +38,14 @@ class Shipped:
         }
 
 
+# Each size places one file into weights of its own.
+_V2_DIGESTS = {
+    "t_light": "0277ed6d557f50e48d29de8e5d4e81e7521aa7b6f539740ed795770f910af26a",
+    "49m": "2fa1f96a9d283ee768c9b2f44d0f3f1839d4a9720c36c8babe31ddfe5eba6e19",
+    "s": "3d7f75fcbbe3d41b3c8b9f0fcc238de6e5e274dffda43fe0d76fade1ab46226a",
+    "b": "b900e771dc7bab6ab0a50851b9a3988f4b13f175773678d6ad6de27c1957583d",
+}
+
 # A variant's first entry is its default.
 SHIPPED = {
     shipped.name: shipped
@@ -54,10 +62,19 @@ SHIPPED = {
             "lipshift_t.cifar10_v1",
             former_sha256="f6eabf5dd3d6f5bf1fd95eb644e6fa53d2eea9b0bfadbb535c6923aa7ca2270d",
         ),
+        Shipped(
+            "lipshift_t.cifar10_v2",
+            former_sha256="eebcbae07edea437885b4a60283ce8c63f2487b2f20a96e61c5914d44dfac5d6",
+        ),
         Shipped("lipshift_t.cifar100"),
+        Shipped(
+            "lipshift_t.cifar100_v1",
+            former_sha256="dc42691382d0b3dc7c44cb03f38b156f14f6478545bd992a491782561ecfe644",
+        ),
+        *(Shipped(f"lipshift_{size}.cifar10", same_as="lipshift_t.cifar10") for size in _V2_DIGESTS),
         *(
-            Shipped(f"lipshift_{size}.cifar10", same_as="lipshift_t.cifar10")
-            for size in ("t_light", "49m", "s", "b")
+            Shipped(f"lipshift_{size}.cifar10_v2", former_sha256=digest, same_as="lipshift_t.cifar10_v2")
+            for size, digest in _V2_DIGESTS.items()
         ),
     )
 }
