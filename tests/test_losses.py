@@ -4,9 +4,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from timm_lipshift.training import emma_loss, margin_loss, trades_loss
+from timm_lipshift.training import emma_loss, load_config, margin_loss, trades_loss
 from timm_lipshift.training.config import OptimizerConfig
 from timm_lipshift.training.loop import eps_share, lr_share
+from timm_lipshift.training.losses import Objective
 
 RATES = 2 * (1 - torch.eye(4))
 FIRST = torch.tensor([0])
@@ -33,6 +34,28 @@ def test_without_eps_or_slope_they_are_the_cross_entropy(loss, rates, eps):
 
 def test_margin_loss_raises_every_rival_in_full():
     assert margin_loss(torch.tensor([[1.0, 0, 0, 0]]), FIRST, RATES, 0.5) == pytest.approx(math.log(4))
+
+
+@pytest.mark.parametrize("loss", [emma_loss, margin_loss])
+@pytest.mark.parametrize("saturation", [1e-9, 0.25, 1])
+def test_saturation_weighs_an_images_gradient_by_a_power_of_its_probability(loss, saturation):
+    logits = torch.tensor([[3.0, 0, 1, 2], [-9.0, 5, 0, 0], [-1e4, 0, 0, 0]], requires_grad=True)
+    labels = FIRST.expand(3)
+    probabilities = torch.stack([-loss(row[None], FIRST, RATES, 0.5) for row in logits.detach()]).exp()
+    plain, saturated = (
+        torch.autograd.grad(loss(logits, labels, RATES, 0.5, power), logits)[0] for power in (0, saturation)
+    )
+    torch.testing.assert_close(saturated[:2], (plain * probabilities[:, None] ** saturation)[:2])
+    assert saturated.isfinite().all() and loss(logits, labels, RATES, 0.5, saturation) <= 1 / saturation
+
+
+def test_a_run_trains_with_its_saturation(model):
+    images, labels = torch.rand(8, model.in_chans, *model.img_size), torch.arange(8) % 4
+    plain, saturated = (
+        Objective(model.eval(), load_config("demo", [f"loss.saturation={power}"]))(images, labels, 0.1)
+        for power in (0, 1)
+    )
+    assert saturated < 1 < plain
 
 
 def test_trades_is_the_divergence_from_the_logits_with_one_more_class():

@@ -186,6 +186,7 @@ def test_both_look_through_distributed_data_parallel(monkeypatch):
     [
         (lambda model: CertifiedLoss(model, name="hinge"), "loss.name is 'hinge'"),
         (lambda model: CertifiedLoss(model, trades_weight=2), "has no trades_weight"),
+        (lambda model: CertifiedLoss(model, name="trades", saturation=0.2), "needs the emma or the margin"),
         (lambda model: CertifiedLoss(model, -1), "eps is -1"),
         (lambda model: CertifiedLoss(model)(model(X), torch.eye(4)[Y]), "not mixed or smoothed"),
         (lambda model: CertifiedLoss(nn.Linear(2, 2)), "Linear has no proven bound"),

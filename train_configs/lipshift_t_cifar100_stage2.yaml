@@ -8,6 +8,7 @@ data:
   mild_finish: 0.2
 loss:
   eps_ramp: 0
+  saturation: 0.15
 optimizer:
   hold: 0.05
 epochs: 80

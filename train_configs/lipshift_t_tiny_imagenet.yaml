@@ -1,4 +1,4 @@
-# The shipped lipshift_t.tiny_imagenet. The early stages are as narrow as a JPEG's detail allows.
+# The first stage of lipshift_t.tiny_imagenet. Its early widths are as narrow as a JPEG's detail allows.
 base: lipshift_compact_tiny_imagenet
 model:
   compact_widths: [8, 32, 128, 448]

@@ -165,6 +165,7 @@ class LossConfig(Section):
     eps_multiple: NonNegative = 1.0
     eps_ramp: Share = 2 / 3
     trades_weight: NonNegative = 1.0
+    saturation: Share = 0.0
 
 
 class OptimizerConfig(Section):
@@ -223,6 +224,8 @@ class TrainConfig(Section):
             raise ValueError(f"accumulation ({self.accumulation}) must divide batch_size ({self.batch_size})")
         if self.model.form == "dense" and (self.model.compact_widths or self.model.compact_depths):
             raise ValueError("model.compact_widths and model.compact_depths need model.form=compact")
+        if self.loss.saturation and self.loss.name == "trades":
+            raise ValueError("loss.saturation needs the emma or the margin loss")
         if self.data.cutmix + self.data.mixup > 1:
             raise ValueError(
                 "data.cutmix and data.mixup are shares of the images, and must not add up past 1"

@@ -25,7 +25,9 @@ Margins = Tensor | MarginRows
 Radius = Tensor | float
 
 
-def emma_loss(logits: Tensor, labels: Tensor, margin_lipschitz: Margins, eps: Radius) -> Tensor:
+def emma_loss(
+    logits: Tensor, labels: Tensor, margin_lipschitz: Margins, eps: Radius, saturation: float = 0.0
+) -> Tensor:
     """Raise each rival logit by the image's present radius against it, up to eps (Hu et al. 2023)."""
     rates = _rival_rates(margin_lipschitz, labels)
     with torch.no_grad():
@@ -33,12 +35,14 @@ def emma_loss(logits: Tensor, labels: Tensor, margin_lipschitz: Margins, eps: Ra
         radii = margins / rates.clamp_min(torch.finfo(rates.dtype).tiny)
         # Apart, since no overload of `clamp` takes two ends that may each be a tensor or a number.
         radii = radii.clamp_min(0.01 * eps).clamp_max(eps)
-    return F.cross_entropy(logits + radii * rates, labels)
+    return _cross_entropy(logits + radii * rates, labels, saturation)
 
 
-def margin_loss(logits: Tensor, labels: Tensor, margin_lipschitz: Margins, eps: Radius) -> Tensor:
+def margin_loss(
+    logits: Tensor, labels: Tensor, margin_lipschitz: Margins, eps: Radius, saturation: float = 0.0
+) -> Tensor:
     """Raise each rival logit by all that a change of eps could gain it (Tsuzuku et al. 2018)."""
-    return F.cross_entropy(logits + eps * _rival_rates(margin_lipschitz, labels), labels)
+    return _cross_entropy(logits + eps * _rival_rates(margin_lipschitz, labels), labels, saturation)
 
 
 def trades_loss(
@@ -55,6 +59,13 @@ def cannot_certify_logit(logits: Tensor, margin_lipschitz: Margins, eps: Radius)
     predicted = logits.argmax(1)
     raised = logits + eps * margin_lipschitz[predicted]
     return raised.scatter(1, predicted[:, None], -math.inf).amax(1)
+
+
+def _cross_entropy(logits: Tensor, labels: Tensor, saturation: float) -> Tensor:
+    """Give (1 - p^q) / q for the label's probability p (Zhang and Sabuncu 2018), which at q = 0 is -log p."""
+    if not saturation:
+        return F.cross_entropy(logits, labels)
+    return -torch.expm1(-saturation * F.cross_entropy(logits, labels, reduction="none")).mean() / saturation
 
 
 def _rival_rates(margin_lipschitz: Margins, labels: Tensor) -> Tensor:
@@ -74,6 +85,7 @@ class CertifiedLoss(nn.Module):
         temperature: Divides the logits, in units of the features' Lipschitz estimate, unless it is None.
         eps_multiple: Train for this multiple of `eps`.
         trades_weight: For "trades": the weight of its divergence.
+        saturation: For the others: from 0 to 1, how far to give up on images that are far from certified.
         vectors: Singular vectors to track in each layer.
         iterations: Power iterations in each call.
         orthogonal: Weights that the optimiser keeps orthogonal. Naming them only saves time.
@@ -88,6 +100,7 @@ class CertifiedLoss(nn.Module):
         temperature: float | None = 0.2,
         eps_multiple: float = 3.0,
         trades_weight: float = 1.0,
+        saturation: float = 0.0,
         vectors: int = 4,
         iterations: int = 1,
         orthogonal: Iterable[Tensor] = (),
@@ -96,15 +109,15 @@ class CertifiedLoss(nn.Module):
         loss = {"temperature": temperature, "eps_multiple": eps_multiple, "trades_weight": trades_weight}
         values = {
             "eps": eps,
-            "loss": loss | {"name": name},
+            "loss": loss | {"name": name, "saturation": saturation},
             "estimate": {"vectors": vectors, "iterations": iterations},
         }
         config = with_values(TrainConfig(), flatten(values))
         if name != "trades" and trades_weight != 1:
             raise InputError(f"The {name} loss has no trades_weight")
         losses: dict[str, Callable[..., Tensor]] = {
-            "emma": emma_loss,
-            "margin": margin_loss,
+            "emma": partial(emma_loss, saturation=config.loss.saturation),
+            "margin": partial(margin_loss, saturation=config.loss.saturation),
             "trades": partial(trades_loss, weight=config.loss.trades_weight),
         }
         self._loss, self.iterations = losses[name], iterations
@@ -170,6 +183,7 @@ class Objective(nn.Module):
             temperature=loss.temperature,
             eps_multiple=loss.eps_multiple,
             trades_weight=loss.trades_weight if loss.name == "trades" else 1.0,
+            saturation=loss.saturation,
             vectors=config.estimate.vectors,
             iterations=config.estimate.iterations,
             orthogonal=orthogonal_weights(model, config.optimizer),
