@@ -166,6 +166,7 @@ def test_a_variant_without_weights_names_those_that_have_some(name, named):
     ("name", "expected"),
     [
         ("lipshift_s.cifar100", "lipshift_t.cifar100"),
+        ("lipshift_s.tiny_imagenet", "lipshift_t.tiny_imagenet"),
         ("lipshiftv2_base.cifar100", "lipshiftv2_nano.cifar100"),
     ],
 )

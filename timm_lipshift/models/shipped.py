@@ -71,6 +71,7 @@ SHIPPED = {
             "lipshift_t.cifar100_v1",
             former_sha256="dc42691382d0b3dc7c44cb03f38b156f14f6478545bd992a491782561ecfe644",
         ),
+        Shipped("lipshift_t.tiny_imagenet", side=64),
         *(Shipped(f"lipshift_{size}.cifar10", same_as="lipshift_t.cifar10") for size in _V2_DIGESTS),
         *(
             Shipped(f"lipshift_{size}.cifar10_v2", former_sha256=digest, same_as="lipshift_t.cifar10_v2")
