@@ -109,7 +109,11 @@ def test_every_shipped_recipe_starts(name, generated, trained, tmp_path):
     if name.endswith("generated"):
         overrides += [f"data.generated={generated}", "data.generated_count=100"]
     if not finetune.is_from_scratch(config.model.name):  # it continues a trained model
-        overrides += [f"model.name={trained}"]
+        if config.model.form == "compact":
+            overrides += ["model.name=lipshift_t_light.cifar10", "data.img_size=8"]
+            overrides += ["model.compact_widths=null", "model.compact_depths=null"]
+        else:
+            overrides += [f"model.name={trained}"]
     else:
         finetune.create(config.model, load_splits("digits").train, None, "meta")
         if config.model.form == "compact":
@@ -148,7 +152,8 @@ def test_accumulation_gives_the_whole_batchs_gradient(tmp_path):
 
 @pytest.mark.parametrize("name", TINY)
 def test_mixed_precision_trains_in_bfloat16_and_certifies_in_float32(tmp_path, name):
-    trainer, seen = tiny_trainer(name, tmp_path, "runtime.precision=bf16"), []
+    # The kernel, on a CPU that has one for bfloat16, calls no module and so no hook.
+    trainer, seen = tiny_trainer(name, tmp_path, "runtime.precision=bf16", "runtime.kernel=false"), []
     with trainer.objective.model.stages[1][0].conv.register_forward_hook(
         lambda *call: seen.append(call[2].dtype)
     ):
