@@ -14,7 +14,7 @@ from typing import Any
 
 from timm_lipshift.audit.results import RunResults
 from timm_lipshift.data import ImageSet, load_splits
-from timm_lipshift.data.readers import npz
+from timm_lipshift.data.readers import NAMES, npz
 from timm_lipshift.errors import CertificationError, CheckFailedError, InputError
 from timm_lipshift.hub import records, render_card
 from timm_lipshift.hub.records import (
@@ -98,7 +98,7 @@ def read_stage(run: Path, recipe: str, dataset: str) -> Stage:
     planned, used = (
         public_settings(load_config(source).model_dump()) for source in (recipe, run / "config.yaml")
     )
-    if used["data.source"] == HIDDEN_PATH:  # a local copy
+    if used["data.source"] == HIDDEN_PATH and dataset in NAMES:  # a local copy
         used["data.source"] = dataset
     changed = {key: value for key, value in used.items() if value != planned[key] and key not in _INCIDENTAL}
     return Stage(seconds=seconds, recipe=recipe, settings=changed)

@@ -6,7 +6,7 @@ from hub_support import ROOT, run_snippets
 from timm_lipshift.data.readers import npz
 from timm_lipshift.hub import CardRecord, render_card
 from timm_lipshift.hub.records import RADII, cards_folder, describe, measure_accuracy
-from timm_lipshift.models.shipped import SHIPPED
+from timm_lipshift.models.shipped import BACKBONE, SHIPPED
 from timm_lipshift.training import load_config
 
 CIFAR10_TEST = ROOT.parent / "shared/data/cifar10_test.npz"
@@ -44,7 +44,8 @@ def test_a_card_is_its_rendered_record_and_describes_the_loaded_weights(shipped)
 
 def test_a_card_is_complete_and_its_recipes_exist(shipped):
     record, _ = shipped
-    assert record.accuracy.images == 10_000 and tuple(at.eps for at in record.accuracy.certified) == RADII
+    assert record.accuracy.images == (12_450 if record.name == BACKBONE else 10_000)
+    assert tuple(at.eps for at in record.accuracy.certified) == RADII
     assert record.dataset and record.hardware and record.note
     assert [load_config(stage.recipe) for stage in record.stages]
     if same_as := SHIPPED[record.name].same_as:  # whose card has the attack on this file

@@ -35,6 +35,12 @@ DATASETS = {
     "tiny-imagenet": Dataset(
         "Tiny ImageNet", "zh-plus/tiny-imagenet", "from Stanford's CS231n course and ImageNet (Deng et al.)"
     ),
+    "imagenet-subsets": Dataset(
+        "Tiny ImageNet and mini-ImageNet",
+        None,
+        "cut from ImageNet (Deng et al.) by Stanford's CS231n course and by Vinyals et al. ImageNet's terms "
+        "allow its images to be used for non-commercial research and education only",
+    ),
     "digits": Dataset("scikit-learn's digits", None, "by E. Alpaydin and C. Kaynak"),
 }
 

@@ -11,7 +11,7 @@ from torch import nn
 
 from ..errors import InputError
 from .base import CertifiedModel
-from .shipped import DEFAULT_TAG, SHIPPED, nearest
+from .shipped import SHIPPED, default_tag, nearest
 from .value_range import as_value_range
 
 Model = TypeVar("Model", bound=CertifiedModel)
@@ -59,7 +59,7 @@ def build(
     tag, overlay = kwargs.get("pretrained_cfg"), kwargs.get("pretrained_cfg_overlay") or {}
     by_name = tag is None or isinstance(tag, str)
     if pretrained and by_name and not any(overlay.get(key) for key in _WEIGHT_SOURCES):
-        name = f"{variant}.{tag or DEFAULT_TAG}"
+        name = f"{variant}.{tag or default_tag(variant)}"
         if namespace := os.environ.get("LIPSHIFT_HUB_NAMESPACE"):
             own = {
                 key: value

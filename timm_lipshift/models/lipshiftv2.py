@@ -36,10 +36,10 @@ def _unit(conv: PatchConv, activation: str, shift: Shift | None = None) -> Lipsc
     return LipschitzSequential(OrderedDict((name, layer) for name, layer in layers.items() if layer))
 
 
-def _block(width: int, activation: str, shift_divisions: int, **factory: Any) -> LipschitzSequential:
+def _block(width: int, activation: str, shift: Shift, **factory: Any) -> LipschitzSequential:
     conv = PatchConv(width, width, **factory)
     identity_(conv.weight)
-    return _unit(conv, activation, Shift(shift_divisions, circular=True))
+    return _unit(conv, activation, shift)
 
 
 @provable
@@ -54,9 +54,14 @@ class LipShiFTv2(CertifiedModel):
         shift_divisions: One in so many channels moves in each direction.
         drop_rate: Dropout on the pixels.
         drop_path_rate: Must be 0: no block has a skip connection to fall back on.
+        activate_merges: Centre and activate after every merge, also where a block follows.
+        zero_edges: A shift fills the edge with zeros, and not with what left the other side.
     """
 
-    shape_arguments = ("widths", "depths", "patch_size", "activation", "shift_divisions")
+    shape_arguments = (
+        *("widths", "depths", "patch_size", "activation", "shift_divisions"),
+        *("activate_merges", "zero_edges"),
+    )
 
     def __init__(
         self,
@@ -73,6 +78,8 @@ class LipShiFTv2(CertifiedModel):
         drop_path_rate: float = 0.0,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
+        activate_merges: bool = False,
+        zero_edges: bool = False,
     ) -> None:
         require_counts("depths", depths, 0)
         require_counts("widths", widths, 2)
@@ -98,13 +105,14 @@ class LipShiFTv2(CertifiedModel):
                 else PatchConv(in_chans, width, patch_size, **factory)
             )
             # An activation gains nothing just before a shift, but the last stage is too small to shift.
-            is_linear = depth > 0 and index + 1 < len(widths)
+            is_linear = depth > 0 and index + 1 < len(widths) and not activate_merges
             opening = (
                 LipschitzSequential(OrderedDict[str, nn.Module](conv=merge))
                 if is_linear
                 else _unit(merge, activation)
             )
-            blocks = (_block(width, activation, shift_divisions, **factory) for _ in range(depth))
+            shifts = (Shift(shift_divisions, circular=not zero_edges) for _ in range(depth))
+            blocks = (_block(width, activation, shift, **factory) for shift in shifts)
             stages.append(LipschitzSequential(opening, *blocks))
         super().__init__(
             LipschitzSequential(OrderedDict[str, nn.Module](pixels=PixelNorm(), drop=nn.Dropout(drop_rate))),
@@ -116,7 +124,8 @@ class LipShiFTv2(CertifiedModel):
             num_classes=num_classes,
             img_size=img_size,
         )
-        record_shape(self, locals())
+        # Stored rules for abstaining hash the shape, so a plain one must not gain a key.
+        record_shape(self, {key: value for key, value in locals().items() if value is not False})
 
 
 def _create(
@@ -126,7 +135,7 @@ def _create(
 
 
 default_cfgs = variant_cfgs(
-    [f"lipshiftv2_{size}" for size in ("pico", "nano", "tiny", "small", "base")],
+    [f"lipshiftv2_{size}" for size in ("pico", "nano", "tiny", "photo", "small", "base")],
     "stages.0.0.conv",
     pool_size=(1, 1),
 )
@@ -148,6 +157,14 @@ def lipshiftv2_tiny(pretrained: bool = False, **kwargs: Any) -> LipShiFTv2:
     return build(
         LipShiFTv2, "lipshiftv2_tiny", pretrained, shape | {"patch_size": 2, "shift_divisions": 16}, **kwargs
     )
+
+
+@register_model
+def lipshiftv2_photo(pretrained: bool = False, **kwargs: Any) -> LipShiFTv2:
+    """It ends in a mean over a map, and so fine-tunes at any size."""
+    shape = {"widths": (8, 32, 128, 448), "depths": (0, 0, 3, 3), "patch_size": 2, "shift_divisions": 16}
+    shape |= {"activation": "maxmin", "activate_merges": True, "zero_edges": True}
+    return build(LipShiFTv2, "lipshiftv2_photo", pretrained, shape, **kwargs)
 
 
 @register_model

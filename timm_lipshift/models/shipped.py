@@ -7,6 +7,7 @@ from typing import Any
 
 _FOLDER = Path(__file__).with_name("weights")
 DEFAULT_TAG = "cifar10"
+BACKBONE = "lipshiftv2_photo.imagenet_subsets"
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,7 @@ SHIPPED = {
         ),
         Shipped("lipshiftv2_nano.cifar100"),
         Shipped("lipshiftv2_nano.tiny_imagenet", side=64, arguments={"patch_size": 8}),
+        Shipped(BACKBONE, side=64),
         Shipped("lipshift_t.cifar10"),
         Shipped(
             "lipshift_t.cifar10_v1",
@@ -81,6 +83,12 @@ SHIPPED = {
 }
 
 
+def default_tag(variant: str) -> str:
+    return next((name for name in SHIPPED if name.startswith(f"{variant}.")), f".{DEFAULT_TAG}").partition(
+        "."
+    )[2]
+
+
 def renamed(name: str, sha256: str) -> str | None:
     """Give the present name of the weights with this digest, if `name` once stood for them."""
     for shipped in SHIPPED.values():
@@ -93,7 +101,7 @@ def renamed(name: str, sha256: str) -> str | None:
 def nearest(name: str) -> str:
     """Give the shipped name to use for one without weights: first its data set, then its family and size."""
     variant, _, tag = name.partition(".")
-    dataset = tag if tag in {shipped.dataset for shipped in SHIPPED.values()} else DEFAULT_TAG
+    dataset = tag if tag in {shipped.dataset for shipped in SHIPPED.values()} else default_tag(variant)
     family = variant.partition("_")[0]
     return min(
         (key for key, shipped in SHIPPED.items() if shipped.dataset == dataset),

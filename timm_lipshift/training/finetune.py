@@ -31,7 +31,9 @@ from ..models.placement import (
     wake_spare_channels,
 )
 from ..models.registry import IMPORT_HINT, architectures, create_users, is_architecture, is_users, sketch_of
+from ..models.shipped import BACKBONE
 from . import runtime
+from .backbone import for_channels
 from .config import ModelConfig, TrainConfig
 from .optimizer import is_orthogonal, weight_scales
 
@@ -68,6 +70,11 @@ class Source:
     @property
     def input_size(self) -> tuple[int, int, int]:
         return self.model.in_chans, *self.model.img_size
+
+    @property
+    def required_size(self) -> tuple[int, int, int] | None:
+        """Any other model's images are fitted to it. The backbone is fitted to the images."""
+        return None if self.name == BACKBONE else self.input_size
 
     @cached_property
     def compact(self) -> CompactLipShiFT | None:
@@ -208,6 +215,8 @@ def take_weights(
     if "scales" in origin and runtime.precision_of(config) == "fp16":
         raise InputError(NO_FLOAT16)
     weights, names = source.in_form(config.model).state_dict(), class_names(source.model)
+    if source.model.in_chans != model.in_chans:
+        weights = for_channels(weights, model.in_chans)
     for key, fresh in model.get_classifier().state_dict(prefix="head.fc.").items():
         kept = origin["head"] == "kept"
         weights[key] = weights[key][[names.index(name) for name in images.classes]] if kept else fresh

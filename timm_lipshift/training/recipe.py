@@ -11,7 +11,8 @@ from ..data import ImageSet, Splits, load_splits
 from ..data.readers import NAMES, list_source
 from ..data.splits import DEFAULT_SEED, plan_splits
 from ..models import LipShiFT, LipShiFTv2
-from . import finetune, runtime
+from ..models.shipped import BACKBONE
+from . import backbone, finetune, runtime
 from .config import DataConfig, ModelConfig, TrainConfig, flatten, with_values
 from .finetune import Source
 
@@ -19,6 +20,7 @@ _LONGEST_SIDE = {"cpu": 64, "cuda": 128}
 _IMAGES_TO_SEE = {"cpu": 500_000, "cuda": 5_000_000}
 _FORWARD_FLOPS = {"cpu": 3e13, "cuda": 1e16}
 _EPOCHS = (10, 60)
+_STEPS_AN_EPOCH = 10
 _FEW_IMAGES, _MANY_IMAGES = 2_000, 20_000
 _VALIDATION_IMAGES = 500
 _FINE_TUNING_SHARE = 0.5
@@ -44,7 +46,7 @@ def choose(config: TrainConfig, keep: Collection[str], source: Source | None, pr
 
     share = round(_VALIDATION_IMAGES / count_training_images(config.data), 2)
     fitted = settle({"data.validation_fraction": min(max(share, 0.02), 0.1)})
-    trained_size = source.input_size if source else None
+    trained_size = source.required_size if source else None
     splits = read_splits(fitted.data, trained_size, _LONGEST_SIDE[device])
     train = splits.train
     if not source and train.images.shape[1:] == (3, 32, 32) and len(train) >= 2 * _MANY_IMAGES:
@@ -52,10 +54,17 @@ def choose(config: TrainConfig, keep: Collection[str], source: Source | None, pr
         return Recipe(settle({"data.img_size": [32, 32]}), splits)
 
     given = {key: value for key, value in flatten(config.model_dump()).items() if key in keep}
+    wants_a_model = any(key.startswith("model.") for key in given) or given.get("optimizer.name") == "adamw"
+    contest = None if source or wants_a_model else backbone.contest(train)
+    if contest and contest.backbone_wins:
+        fitted = settle({"model.name": BACKBONE})
+        source = finetune.open_source(fitted.model)
     if source and source.compact and not asks_for_dense(given):
         fitted = settle({"model.form": "compact"})
     settle(_fine_tuning(fitted, source) if source else _model(config, train, keep, device))
-    batch_size = _batch_size(len(train), device, processes * config.accumulation)
+    # The backbone's wide matrices make a step cost the same for any small batch.
+    steps = _STEPS_AN_EPOCH / (2 if source and source.name == BACKBONE else 1)
+    batch_size = _batch_size(len(train), steps, device, processes * config.accumulation)
     fitted = settle({"data.img_size": list(train.images.shape[2:]), "batch_size": batch_size})
     epochs = config.epochs if "epochs" in keep else _epochs(fitted, train, source, device)
     mirrors_matter = _mirroring_changes_classes(train)
@@ -74,6 +83,7 @@ def choose(config: TrainConfig, keep: Collection[str], source: Source | None, pr
     ]
     if mirrors_matter and "data.flip" in chosen:
         notes.append("Mirrored copies of these images often look like another class.")
+    notes += [contest.note()] if contest else []
     return Recipe(fitted, splits, tuple(notes))
 
 
@@ -114,10 +124,10 @@ def _fine_tuning(config: TrainConfig, source: Source) -> dict[str, Any]:
     return values
 
 
-def _batch_size(images: int, device: str, parts: int) -> int:
-    """About ten steps an epoch, until larger batches stop being faster."""
+def _batch_size(images: int, steps: float, device: str, parts: int) -> int:
+    """About so many steps an epoch, until larger batches stop being faster."""
     largest = 512 if device == "cuda" and images >= _MANY_IMAGES else 256
-    size = min(max(2 ** round(math.log2(images / 10)), 16), largest)
+    size = min(max(2 ** round(math.log2(images / steps)), 16), largest)
     return math.ceil(size / parts) * parts
 
 

@@ -129,12 +129,13 @@ def _prepare(
             notes += [f"{output} holds no checkpoint, so the run starts from the beginning."] * resume
 
         if keep is None or earlier:
-            trained_size = origin["input_size"] if origin else source.input_size if source else None
+            trained_size = origin["input_size"] if origin else source.required_size if source else None
             if config.data.img_size and config.model.form == "dense" and not (source or origin):
                 check_before_reading(config, world.size)
             splits = recipe.read_splits(config.data, trained_size)
         else:
             config, splits, remarks = recipe.choose(config, keep, source, world.size)
+            source = source or finetune.open_source(config.model)  # it may now name the backbone
             notes += remarks
         data, generated = config.data, None
         if data.generated and not (earlier and relabels(data)):

@@ -1,0 +1,139 @@
+"""The start that a user's own images get by default, and how it adapts to them."""
+
+import math
+import signal
+
+import numpy as np
+import pytest
+import timm
+import torch
+import torch.nn.functional as F
+from sklearn.datasets import load_sample_images
+from tiny_runs import assert_same_bits, before_step, results
+
+from timm_lipshift.cli import main
+from timm_lipshift.hub import export_model
+from timm_lipshift.models import open_model
+from timm_lipshift.models.loading import shape_of
+from timm_lipshift.models.shipped import BACKBONE, nearest
+from timm_lipshift.training import load_config
+from timm_lipshift.training.backbone import _probe_accuracy, for_channels
+from timm_lipshift.training.loop import Trainer
+from timm_lipshift.training.optimizer import is_orthogonal
+from timm_lipshift.training.run import prepare
+
+
+def crops(count, channels, height, width):
+    """Of a real photo and, in turn, of its transpose: only the direction of their lines tells them apart."""
+    photo, rng = load_sample_images().images[0][170:400, 80:310], np.random.default_rng(0)
+    photos = np.stack([photo, photo.transpose(1, 0, 2)])
+    corners = rng.integers(0, 130, (count, 2))
+    images = np.stack([photos[i % 2, y : y + height, x : x + width] for i, (y, x) in enumerate(corners)])
+    return images[..., np.arange(channels) % 3], np.arange(count) % 2
+
+
+def saved(folder, *size, count=40):
+    images, labels = crops(count, *size)
+    np.savez(folder / "crops.npz", image=images, label=labels)
+    return folder / "crops.npz"
+
+
+def start(data, output, *overrides):
+    config = load_config("lipshiftv2_pico", [f"data.source={data}", *overrides])
+    return prepare(config, output, keep={word.partition("=")[0] for word in overrides})
+
+
+@pytest.mark.parametrize("size", [(3, 64, 64), (1, 40, 56)])
+def test_a_plain_run_starts_from_it_at_the_images_size_and_says_so(tmp_path, capsys, size):
+    data, output = saved(tmp_path, *size, count=80), tmp_path / "run"
+    assert main(["train", "--data", str(data), "--output", str(output), "epochs=8"]) == 0
+    assert f"Starting from {BACKBONE}" in capsys.readouterr().err
+    model, found = open_model(output), results(output)
+    assert (model.in_chans, *model.img_size) == size and found["fine_tuned_from"]["source"] == BACKBONE
+    assert found["vra"] > 0.75 and is_orthogonal(model)
+
+
+@pytest.mark.parametrize(
+    ("size", "given"),
+    [
+        ((3, 32, 64), []),
+        ((3, 64, 64), ["model.name=lipshiftv2_pico"]),
+        ((3, 64, 64), ["model.widths=[16,32,32,32]"]),
+    ],
+)
+def test_small_images_and_a_users_model_train_from_scratch(tmp_path, size, given):
+    trainer = start(saved(tmp_path, *size), tmp_path / "run", *given)
+    assert trainer.config.model.name == "lipshiftv2_pico" and trainer.progress.origin is None
+
+
+def test_classes_that_differ_only_in_place_train_from_scratch(tmp_path, capsys):
+    images, labels = np.random.default_rng(0).integers(96, 160, (80, 48, 48, 1), np.uint8), np.arange(80) % 2
+    images[::2, 16:32, 12:24] += 12
+    images[1::2, 16:32, 24:36] += 12
+    np.savez(tmp_path / "places.npz", image=images, label=labels)
+    assert (
+        main(
+            [
+                "train",
+                "--data",
+                str(tmp_path / "places.npz"),
+                "--output",
+                str(tmp_path / "run"),
+                "max_steps=1",
+            ]
+        )
+        == 0
+    )
+    assert f"Not starting from {BACKBONE}" in capsys.readouterr().err
+    assert not results(tmp_path / "run").get("fine_tuned_from")
+
+
+def test_the_probe_scores_images_that_it_left_out():
+    labels, noise = torch.arange(200) % 4, torch.randn(200, 400)
+    assert (
+        _probe_accuracy(noise, labels)
+        < 0.4
+        < 0.9
+        < _probe_accuracy(noise[:, :4] + 6 * F.one_hot(labels), labels)
+    )
+
+
+def test_a_grey_run_resumes_and_repeats_from_its_config(tmp_path, monkeypatch):
+    run = ["train", "--data", str(saved(tmp_path, 1, 48, 48)), "max_steps=3", "--output"]
+    assert main([*run, str(tmp_path / "whole")]) == 0
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "step", before_step(1, lambda: signal.raise_signal(signal.SIGINT)))
+        assert main([*run, str(tmp_path / "cut")]) == 130
+    assert main([*run, str(tmp_path / "cut"), "--resume"]) == 0
+    assert_same_bits(tmp_path / "cut", tmp_path / "whole")
+    assert (
+        main(["train", "--config", str(tmp_path / "whole/config.yaml"), "--output", str(tmp_path / "again")])
+        == 0
+    )
+    assert_same_bits(tmp_path / "again", tmp_path / "whole")
+
+
+@pytest.mark.parametrize("channels", [1, 2, 4, 6])
+def test_other_channels_keep_the_features_of_a_grey_image(channels):
+    grey = torch.from_numpy(crops(16, 1, 64, 64)[0]).permute(0, 3, 1, 2) / 255
+    trained = open_model(BACKBONE)
+    adapted = timm.create_model("lipshiftv2_photo", in_chans=channels, num_classes=trained.num_classes).eval()
+    adapted.load_state_dict(for_channels(trained.state_dict(), channels))
+    wanted = trained.forward_features(grey.expand(-1, 3, -1, -1)) * math.sqrt(channels / 3)
+    found = adapted.forward_features(grey.expand(-1, channels, -1, -1))
+    assert is_orthogonal(adapted) and (found - wanted).norm() < 0.2 * (wanted - wanted.mean(0)).norm()
+
+
+def test_it_is_its_variants_default_and_takes_other_sizes():
+    model = timm.create_model("lipshiftv2_photo", pretrained=True)
+    assert model.pretrained_cfg["tag"] == "imagenet_subsets" and nearest("lipshiftv2_photo.typo") == BACKBONE
+    pixels = torch.from_numpy(crops(2, 3, 64, 64)[0]).permute(0, 3, 1, 2) / 255
+    assert (model.certify(F.interpolate(pixels, (72, 100))).radius > 0).all()
+
+
+def test_only_a_model_that_uses_its_arguments_records_them(tmp_path):
+    assert not {"activate_merges", "zero_edges"} & set(shape_of(open_model("lipshiftv2_nano.cifar10")))
+    model = timm.create_model("lipshiftv2_pico", activate_merges=True, zero_edges=True).eval()
+    export_model(model, tmp_path)
+    pixels = torch.rand(2, 3, 32, 32)
+    torch.testing.assert_close(open_model(tmp_path)(pixels), model(pixels))
