@@ -66,6 +66,11 @@ def test_small_images_and_a_users_model_train_from_scratch(tmp_path, size, given
     assert trainer.config.model.name == "lipshiftv2_pico" and trainer.progress.origin is None
 
 
+def test_its_shape_from_scratch_keeps_its_patches(tmp_path):
+    trainer = start(saved(tmp_path, 3, 64, 64), tmp_path / "run", "model.name=lipshiftv2_photo")
+    assert trainer.progress.origin is None and shape_of(trainer.model)["patch_size"] == 2
+
+
 def test_classes_that_differ_only_in_place_train_from_scratch(tmp_path, capsys):
     images, labels = np.random.default_rng(0).integers(96, 160, (80, 48, 48, 1), np.uint8), np.arange(80) % 2
     images[::2, 16:32, 12:24] += 12

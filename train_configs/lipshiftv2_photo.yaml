@@ -1,16 +1,6 @@
-# The shipped backbone. Its card lists the data. `benchmarks/backbone_start.py` writes the starting weights.
-base: lipshift_t_tiny_imagenet_stage2
+# The backbone's shape, from scratch.
+base: lipshiftv2_nano
 model:
-  name: runs/backbone_start
-  form: dense
-  compact_widths: null
-  compact_depths: null
-loss:
-  eps_multiple: 2
-optimizer:
-  orthogonal_lr: 0.006
+  name: lipshiftv2_photo
 data:
-  validation_fraction: 0.01
-  crop_padding: 2
-epochs: 5
-validate_every: 1
+  source: tiny-imagenet

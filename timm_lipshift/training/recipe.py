@@ -105,8 +105,8 @@ def _model(config: TrainConfig, train: ImageSet, keep: Collection[str], device: 
         if len(train) < _FEW_IMAGES and not {"model.widths", "model.depths"} & set(keep):
             values["model.widths"] = [32, 64, 128, 128]
     sketch = _sketch(config, train, None)
-    if isinstance(sketch, LipShiFTv2):
-        # The merges should leave a 1x1 map, since pooling a larger one throws signal away.
+    if isinstance(sketch, LipShiFTv2) and not BACKBONE.startswith(f"{config.model.name}."):
+        # Pooling a map throws signal away, so leave one of 1x1. The backbone's stem is too narrow for that.
         values["model.patch_size"] = math.ceil(max(train.images.shape[2:]) / 2 ** (len(sketch.stages) - 1))
     return values
 
