@@ -5,13 +5,14 @@ Tiny ImageNet's classes, and gains random ones for the data's other classes.
 """
 
 import argparse
+from typing import cast
 
 import timm
 import torch
 
 from timm_lipshift.data import load_splits
 from timm_lipshift.hub import export_model
-from timm_lipshift.models import class_names, open_model
+from timm_lipshift.models import CertifiedModel, class_names, open_model
 from timm_lipshift.models.placement import compact_inside
 from timm_lipshift.training.finetune import separate_means_from_biases
 
@@ -24,9 +25,11 @@ def main() -> None:
     torch.manual_seed(0)
     trained, images = open_model("lipshift_t.tiny_imagenet"), load_splits(args.data).train
     compact, sample = compact_inside(trained), images.images[torch.randperm(len(images))[:512]] / 255
+    assert compact, "those weights are placed"
     separate_means_from_biases(compact, sample)
 
-    start = timm.create_model("lipshiftv2_photo", img_size=trained.img_size, num_classes=len(images.classes))
+    built = timm.create_model("lipshiftv2_photo", img_size=trained.img_size, num_classes=len(images.classes))
+    start = cast(CertifiedModel, built)
     weights, rows = compact.state_dict(), [images.classes.index(name) for name in class_names(trained)]
     for key, fresh in start.get_classifier().state_dict(prefix="head.fc.").items():
         fresh[rows] = weights[key]
@@ -35,7 +38,7 @@ def main() -> None:
     with torch.no_grad():
         for _ in range(3):  # in training mode, so that the running means follow
             start(sample)
-        start.head.fc.bias -= start.eval()(sample).mean(0)
+        start.get_parameter("head.fc.bias").sub_(start.eval()(sample).mean(0))
     export_model(start, args.folder, images.classes)
 
 

@@ -1,7 +1,7 @@
 """Whether the backbone suits a user's images, and its weights for other channels than colour."""
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import timm
 import torch
@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..data import ImageSet
-from ..models import open_model
+from ..models import CertifiedModel, open_model
 from ..models.placement import State
 from ..models.shipped import BACKBONE
 from .config import ModelConfig
@@ -50,8 +50,8 @@ def contest(train: ImageSet) -> Contest | None:
         return None
     with torch.random.fork_rng([]):
         trained = open_model(BACKBONE)
-        model = timm.create_model(BACKBONE, in_chans=channels, num_classes=trained.num_classes).eval()
-    weights = trained.state_dict()
+        built = timm.create_model(BACKBONE, in_chans=channels, num_classes=trained.num_classes)
+    model, weights = cast(CertifiedModel, built.eval()), trained.state_dict()
     model.load_state_dict(weights if channels == 3 else for_channels(weights, channels))
     picked = torch.randperm(len(train), generator=torch.Generator().manual_seed(0))[:_PROBE_IMAGES]
     features, pixels = [], []
