@@ -13,7 +13,7 @@ from tiny_runs import assert_same_bits, before_step, results
 
 from timm_lipshift.cli import main
 from timm_lipshift.hub import export_model
-from timm_lipshift.models import open_model
+from timm_lipshift.models import class_names, open_model
 from timm_lipshift.models.loading import shape_of
 from timm_lipshift.models.shipped import BACKBONE, nearest
 from timm_lipshift.training import load_config
@@ -64,6 +64,20 @@ def test_a_plain_run_starts_from_it_at_the_images_size_and_says_so(tmp_path, cap
 def test_small_images_and_a_users_model_train_from_scratch(tmp_path, size, given):
     trainer = start(saved(tmp_path, *size), tmp_path / "run", *given)
     assert trainer.config.model.name == "lipshiftv2_pico" and trainer.progress.origin is None
+
+
+def test_a_copy_adapts_to_the_images_but_a_model_of_a_task_keeps_its_input(tmp_path):
+    data, trained = saved(tmp_path, 1, 40, 56), open_model(BACKBONE)
+    export_model(trained, tmp_path / "copy", class_names(trained))
+    trained.reset_classifier(2)
+    export_model(trained, tmp_path / "task", ["cat", "dog"])
+    named, copy, task = (
+        start(data, tmp_path / "run", f"model.name={name}")
+        for name in (BACKBONE, tmp_path / "copy", tmp_path / "task")
+    )
+    assert copy.splits.train.images.shape[1:] == (1, 40, 56)
+    assert task.splits.train.images.shape[1:] == (3, 64, 64)
+    torch.testing.assert_close(copy.model.state_dict(), named.model.state_dict())
 
 
 def test_its_shape_from_scratch_keeps_its_patches(tmp_path):

@@ -84,9 +84,8 @@ SHIPPED = {
 
 
 def default_tag(variant: str) -> str:
-    return next((name for name in SHIPPED if name.startswith(f"{variant}.")), f".{DEFAULT_TAG}").partition(
-        "."
-    )[2]
+    tags = (name.partition(".")[2] for name in SHIPPED if name.startswith(f"{variant}."))
+    return next(tags, DEFAULT_TAG)
 
 
 def renamed(name: str, sha256: str) -> str | None:

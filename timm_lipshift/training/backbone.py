@@ -1,7 +1,7 @@
 """Whether the backbone suits a user's images, and its weights for other channels than colour."""
 
 import math
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import timm
 import torch
@@ -9,14 +9,25 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..data import ImageSet
-from ..models import CertifiedModel, open_model
+from ..models import CertifiedModel, class_names, open_model
 from ..models.placement import State
-from ..models.shipped import BACKBONE
+from ..models.shipped import BACKBONE, SHIPPED
 from .config import ModelConfig
+
+ARCHITECTURE = BACKBONE.partition(".")[0]
 
 _LEAST_SIDE = 40
 _PROBE_IMAGES, _PROBE_BATCH, _THUMBNAIL_SIDE = 1000, 50, 16
 _RIDGES = (0.03, 0.3, 3.0)
+
+
+def is_backbone(model: CertifiedModel) -> bool:
+    """Copies count, under any name. One that was fine-tuned to a task has that task's classes."""
+    return (
+        cast(dict[str, Any], model.pretrained_cfg)["architecture"] == ARCHITECTURE
+        and model.in_chans == 3
+        and list(class_names(model)) == SHIPPED[BACKBONE].pretrained_cfg()["label_names"]
+    )
 
 
 class Contest(NamedTuple):

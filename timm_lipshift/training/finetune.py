@@ -31,9 +31,8 @@ from ..models.placement import (
     wake_spare_channels,
 )
 from ..models.registry import IMPORT_HINT, architectures, create_users, is_architecture, is_users, sketch_of
-from ..models.shipped import BACKBONE
 from . import runtime
-from .backbone import for_channels
+from .backbone import for_channels, is_backbone
 from .config import ModelConfig, TrainConfig
 from .optimizer import is_orthogonal, weight_scales
 
@@ -74,7 +73,7 @@ class Source:
     @property
     def required_size(self) -> tuple[int, int, int] | None:
         """Any other model's images are fitted to it. The backbone is fitted to the images."""
-        return None if self.name == BACKBONE else self.input_size
+        return None if is_backbone(self.model) else self.input_size
 
     @cached_property
     def compact(self) -> CompactLipShiFT | None:

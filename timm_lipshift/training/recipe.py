@@ -63,7 +63,7 @@ def choose(config: TrainConfig, keep: Collection[str], source: Source | None, pr
         fitted = settle({"model.form": "compact"})
     settle(_fine_tuning(fitted, source) if source else _model(config, train, keep, device))
     # The backbone's wide matrices make a step cost the same for any small batch.
-    steps = _STEPS_AN_EPOCH / (2 if source and source.name == BACKBONE else 1)
+    steps = _STEPS_AN_EPOCH / (2 if source and backbone.is_backbone(source.model) else 1)
     batch_size = _batch_size(len(train), steps, device, processes * config.accumulation)
     fitted = settle({"data.img_size": list(train.images.shape[2:]), "batch_size": batch_size})
     epochs = config.epochs if "epochs" in keep else _epochs(fitted, train, source, device)
@@ -105,7 +105,7 @@ def _model(config: TrainConfig, train: ImageSet, keep: Collection[str], device: 
         if len(train) < _FEW_IMAGES and not {"model.widths", "model.depths"} & set(keep):
             values["model.widths"] = [32, 64, 128, 128]
     sketch = _sketch(config, train, None)
-    if isinstance(sketch, LipShiFTv2) and not BACKBONE.startswith(f"{config.model.name}."):
+    if isinstance(sketch, LipShiFTv2) and config.model.name != backbone.ARCHITECTURE:
         # Pooling a map throws signal away, so leave one of 1x1. The backbone's stem is too narrow for that.
         values["model.patch_size"] = math.ceil(max(train.images.shape[2:]) / 2 ** (len(sketch.stages) - 1))
     return values
