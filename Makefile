@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 FLOORS ?= build/floors
+# The install compiles nothing, and the tests start many interpreters.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-floors test-timm
 

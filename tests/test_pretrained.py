@@ -1,7 +1,6 @@
 """The shipped weights, and the core that `lipshift_t` is stored as."""
 
 import json
-import warnings
 
 import numpy as np
 import pytest
@@ -88,16 +87,6 @@ def test_a_resting_block_with_broken_weights_is_still_refused(core_and_full):
     full.stages[0][3].conv.weight.data[0, 0, 0, 0] = torch.nan
     with pytest.raises(ValueError, match="NaN"):
         full.lipschitz_constant()
-
-
-@pytest.mark.parametrize("name", [name for name, shipped in SHIPPED.items() if not shipped.same_as])
-def test_shipped_weights_load_offline_and_certify(name):
-    model, side = open_model(name), SHIPPED[name].side
-    assert model.img_size == (side, side) and not class_names(model)[0].isdigit()
-    with warnings.catch_warnings(action="error"):
-        assert (model.certify(torch.rand(2, 3, side, side)).radius > 0).all()
-    if name.startswith("lipshift_t.cifar10_"):
-        assert sum(weight.numel() for weight in model.parameters()) == 60_518_698
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,15 @@
 """The cards in hub_cards/ are true of the weights in the package."""
 
+import warnings
+
 import pytest
+import torch
 from hub_support import ROOT, run_snippets
 
 from timm_lipshift.data.readers import npz
 from timm_lipshift.hub import CardRecord, render_card
 from timm_lipshift.hub.records import RADII, cards_folder, describe, measure_accuracy
+from timm_lipshift.models import class_names
 from timm_lipshift.models.shipped import BACKBONE, SHIPPED
 from timm_lipshift.training import load_config
 
@@ -31,6 +35,16 @@ def shipped(request):
 def test_there_is_a_card_for_each_checkpoint_and_no_other():
     expected = {f"{name}.{suffix}" for name in SHIPPED for suffix in ("json", "md")}
     assert {path.name for path in cards_folder().iterdir()} == expected
+
+
+def test_shipped_weights_load_offline_and_certify(shipped):
+    record, model = shipped
+    side = SHIPPED[record.name].side
+    assert model.img_size == (side, side) and not class_names(model)[0].isdigit()
+    with warnings.catch_warnings(action="error"):
+        assert (model.certify(torch.rand(2, 3, side, side)).radius > 0).all()
+    if record.name.startswith("lipshift_t.cifar10_"):
+        assert sum(weight.numel() for weight in model.parameters()) == 60_518_698
 
 
 def test_a_card_is_its_rendered_record_and_describes_the_loaded_weights(shipped):
