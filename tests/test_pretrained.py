@@ -157,6 +157,10 @@ def test_a_variant_without_weights_names_those_that_have_some(name, named):
         ("lipshift_s.cifar100", "lipshift_t.cifar100"),
         ("lipshift_s.tiny_imagenet", "lipshift_t.tiny_imagenet"),
         ("lipshiftv2_base.cifar100", "lipshiftv2_nano.cifar100"),
+        ("lipshiftv2_tiny.cifar10", "lipshiftv2_nano.cifar10"),
+        ("lipshiftv2_tiny.typo", "lipshiftv2_tiny.cifar10_extra"),
+        ("lipshiftv2_nano.cifar10_extra", "lipshiftv2_tiny.cifar10_extra"),
+        ("lipshift_t.cifar10_extra", "lipshift_t.cifar10"),
     ],
 )
 def test_the_nearest_weights_keep_the_data_set_and_the_family(name, expected):

@@ -23,7 +23,7 @@ class Shipped:
 
     @property
     def dataset(self) -> str:
-        return re.sub(r"_v\d+$", "", self.name.partition(".")[2])
+        return re.sub(r"(_extra)?(_v\d+)?$", "", self.name.partition(".")[2])
 
     @property
     def path(self) -> Path:
@@ -58,6 +58,7 @@ SHIPPED = {
         ),
         Shipped("lipshiftv2_nano.cifar100"),
         Shipped("lipshiftv2_nano.tiny_imagenet", side=64, arguments={"patch_size": 8}),
+        Shipped("lipshiftv2_tiny.cifar10_extra"),
         Shipped(BACKBONE, side=64),
         Shipped("lipshift_t.cifar10"),
         Shipped(
@@ -92,7 +93,7 @@ def renamed(name: str, sha256: str) -> str | None:
     """Give the present name of the weights with this digest, if `name` once stood for them."""
     for shipped in SHIPPED.values():
         variant = shipped.name.partition(".")[0]
-        if shipped.former_sha256 == sha256 and name in (variant, f"{variant}.{shipped.dataset}"):
+        if shipped.former_sha256 == sha256 and name in (variant, re.sub(r"_v\d+$", "", shipped.name)):
             return shipped.name
     return None
 
@@ -100,9 +101,14 @@ def renamed(name: str, sha256: str) -> str | None:
 def nearest(name: str) -> str:
     """Give the shipped name to use for one without weights: first its data set, then its family and size."""
     variant, _, tag = name.partition(".")
-    dataset = tag if tag in {shipped.dataset for shipped in SHIPPED.values()} else default_tag(variant)
-    family = variant.partition("_")[0]
+    if tag not in {key.partition(".")[2] for key in SHIPPED}:
+        tag = default_tag(variant)
+    dataset, family = Shipped(f"{variant}.{tag}").dataset, variant.partition("_")[0]
     return min(
         (key for key, shipped in SHIPPED.items() if shipped.dataset == dataset),
-        key=lambda key: (not key.startswith(f"{family}_"), not key.startswith(f"{variant}.")),
+        key=lambda key: (
+            not key.startswith(f"{family}_"),
+            not key.endswith(f".{tag}"),
+            not key.startswith(f"{variant}."),
+        ),
     )
