@@ -9,6 +9,7 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
+    JsonValue,
     SerializerFunctionWrapHandler,
     ValidationError,
     model_serializer,
@@ -64,7 +65,7 @@ class ThreatModel(Record):
 class ModelRecord(Record):
     source: str
     architecture: str
-    arguments: dict[str, int | str | list[int]]
+    arguments: dict[str, JsonValue]
     """The weights alone do not fix the network: an activation has none."""
     sha256: str
     classes: list[str]
