@@ -1,6 +1,7 @@
 # The default: minutes on a laptop.
 model:
   name: lipshiftv2_pico
+  input_filter: true
 data:
   source: cifar10
   crop_padding: 0

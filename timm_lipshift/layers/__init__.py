@@ -5,6 +5,7 @@ from .base import LayerBound, LipschitzLayer, provable
 from .container import LipschitzSequential
 from .conv import LiResConv, PatchConv
 from .head import AvgPool, NormalizedHead, NormalizedLinear
+from .input_filter import InputFilter
 from .norm import BatchCenter, CenterNorm, ChannelCenter, PixelNorm
 from .shift import Shift
 
@@ -13,6 +14,7 @@ __all__ = [
     "BatchCenter",
     "CenterNorm",
     "ChannelCenter",
+    "InputFilter",
     "LayerBound",
     "LiResConv",
     "LipschitzLayer",

@@ -2,23 +2,32 @@
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeVar, cast
 
+import torch
 from timm.models import build_model_with_cfg, create_model, generate_default_cfgs, resolve_pretrained_cfg
 from timm.models._input import get_model_input_config, update_model_args
-from torch import nn
+from torch import Tensor, nn
 
 from ..errors import InputError
+from ..layers import InputFilter, LipschitzSequential, PixelNorm
+from ..layers.input_filter import damping_for
 from .base import CertifiedModel
 from .shipped import SHIPPED, default_tag, nearest
 from .value_range import as_value_range
 
 Model = TypeVar("Model", bound=CertifiedModel)
+State = dict[str, Tensor]
 
 MODEL_FORMAT = 1
 """The version of exported models, which their `model_args` carry as `format_version`."""
 _WEIGHT_SOURCES = ("state_dict", "file", "hf_hub_id", "url")
+OPTIONS = ("input_filter", "skip_gains")
+"""Arguments that add tensors. Fresh models have them on, and stored ones only if they say so."""
+FILTER_KEY = "stem.filter.damping"
 
 
 def default_cfg(first_conv: str, pool_size: tuple[int, int]) -> dict[str, Any]:
@@ -50,9 +59,20 @@ def variant_cfgs(variants: Sequence[str], first_conv: str, pool_size: tuple[int,
 
 
 def build(
-    cls: type[Model], variant: str, pretrained: bool, shape: dict[str, Any] | None = None, /, **kwargs: Any
+    cls: type[Model],
+    variant: str,
+    pretrained: bool,
+    shape: dict[str, Any],
+    expand: Callable[[State, Model], State] | None = None,
+    /,
+    **kwargs: Any,
 ) -> Model:
-    """Build a variant of this `shape`. A shipped tag's arguments, and then the caller's, override it."""
+    """Build a variant of this `shape`. A shipped tag's arguments, and then the caller's, override it.
+
+    `expand` turns the tensors of a file into the model's, where those differ.
+    """
+    if "format_version" in kwargs:  # an export names each option that it has
+        shape = {key: value for key, value in shape.items() if key not in OPTIONS}
     version = kwargs.pop("format_version", MODEL_FORMAT)
     if version != MODEL_FORMAT:
         raise InputError(f"This model was exported in format {version!r}; upgrade timm-lipshift to load it")
@@ -61,11 +81,7 @@ def build(
     if pretrained and by_name and not any(overlay.get(key) for key in _WEIGHT_SOURCES):
         name = f"{variant}.{tag or default_tag(variant)}"
         if namespace := os.environ.get("LIPSHIFT_HUB_NAMESPACE"):
-            own = {
-                key: value
-                for key, value in kwargs.items()
-                if key not in ("pretrained_cfg", "pretrained_filter_fn")
-            }
+            own = {key: value for key, value in kwargs.items() if key != "pretrained_cfg"}
             return cast(Model, create_model(f"hf-hub:{namespace}/{name}", pretrained=True, **own))
         if name not in SHIPPED:
             raise _no_weights(name if tag else variant, variant)
@@ -75,7 +91,9 @@ def build(
     if pretrained and not (cfg.has_weights or cfg.state_dict):
         raise _no_weights(variant, variant)
     shipped = SHIPPED.get(f"{variant}.{cfg.tag}") if by_name else None
-    kwargs = {**(shape or {}), **(shipped.arguments if shipped else {}), **kwargs}
+    if shipped:
+        shape = {key: value for key, value in shape.items() if key not in OPTIONS} | shipped.arguments
+    kwargs = {**shape, "pretrained_filter_fn": partial(_loaded, expand), **kwargs}
     kwargs.setdefault("img_size", tuple(cfg.input_size[1:]))
     value_range = as_value_range(kwargs.pop("value_range", None))
     levels = tuple(range(len(kwargs["depths"])))
@@ -86,9 +104,29 @@ def build(
     return model
 
 
+def _loaded(expand: Callable[[State, Any], State] | None, state: State, model: CertifiedModel) -> State:
+    """timm's checkpoint filter. It adapts the first convolution to `in_chans`, and this the input filter."""
+    state = expand(state, model) if expand else state
+    if FILTER_KEY in state:
+        state = state | {FILTER_KEY: damping_for(state[FILTER_KEY], model.in_chans)}
+    return state
+
+
+def stem_of(std: float, input_filter: InputFilter | None, **later: nn.Module) -> LipschitzSequential:
+    first = {"pixels": PixelNorm(std)} | ({"filter": input_filter} if input_filter else {})
+    return LipschitzSequential(OrderedDict[str, nn.Module](**first, **later))
+
+
+def fill_filter(model: CertifiedModel, state: State, prefix: str, *_: Any) -> None:
+    """A hook for `load_state_dict`: stages that were trained without a filter get the identity."""
+    if any(key.startswith(f"{prefix}stages.") for key in state):
+        state.setdefault(prefix + FILTER_KEY, torch.zeros_like(model.get_buffer(FILTER_KEY), device="cpu"))
+
+
 def record_shape(model: CertifiedModel, arguments: Mapping[str, Any]) -> None:
     """An export spells out its whole shape, so that it loads the same if a variant's defaults change."""
-    shape = {name: arguments[name] for name in model.shape_arguments if name in arguments}
+    # Stored rules for abstaining hash the shape, so an option that is off must not add a key.
+    shape = {name: arguments[name] for name in model.shape_arguments if arguments[name] is not False}
     update_model_args(model, **shape, img_size=model.img_size)
 
 

@@ -13,17 +13,17 @@ from ..errors import InputError
 from ..layers import (
     BatchCenter,
     ChannelCenter,
+    InputFilter,
     LipschitzSequential,
     MaxMin,
     NormalizedHead,
     PatchConv,
-    PixelNorm,
     Shift,
     provable,
 )
 from ..layers.conv import identity_
 from .base import CertifiedModel
-from .builder import require_counts
+from .builder import fill_filter, require_counts, stem_of
 
 SHIFT_DIVISIONS = 16
 
@@ -59,6 +59,7 @@ class CompactLipShiFT(CertifiedModel):
         in_chans: int = 3,
         num_classes: int = 10,
         img_size: int | Sequence[int] = 32,
+        input_filter: bool = False,
     ) -> None:
         require_counts("The compact widths", widths, 2)
         require_counts("The compact depths", depths, 1)
@@ -76,7 +77,7 @@ class CompactLipShiFT(CertifiedModel):
             stages.append(LipschitzSequential(opening, *(_shifting_unit(width) for _ in range(depth - 1))))
         stages[-1].append(ChannelCenter())  # the head's
         super().__init__(
-            LipschitzSequential(OrderedDict[str, nn.Module](pixels=PixelNorm())),
+            stem_of(1.0, InputFilter(in_chans) if input_filter else None),
             stages,
             NormalizedHead(widths[-1], num_classes, center=False),
             widths=widths,
@@ -86,3 +87,5 @@ class CompactLipShiFT(CertifiedModel):
             img_size=img_size,
         )
         self.widths, self.depths = tuple(widths), tuple(depths)
+        if input_filter:
+            self.register_load_state_dict_pre_hook(fill_filter)

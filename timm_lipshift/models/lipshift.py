@@ -4,7 +4,6 @@ The paper's network, under a bound that holds. `docs/models.md` lists where it d
 """
 
 import math
-from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -17,6 +16,7 @@ from ..bounds import Enclosure, Rounding, WorstCase, matrix_norm, round_up
 from ..errors import InputError
 from ..layers import (
     CenterNorm,
+    InputFilter,
     LayerBound,
     LipschitzLayer,
     LipschitzSequential,
@@ -24,7 +24,6 @@ from ..layers import (
     MaxMin,
     NormalizedHead,
     PatchConv,
-    PixelNorm,
     Shift,
     fused,
     provable,
@@ -34,7 +33,7 @@ from ..layers.conv import kernel_bound, kernels_about_to_be_loaded
 from ..layers.integrity import IDENTITIES_AT_INFERENCE
 from ..layers.narrow import BatchLast, Channels, Narrowed, NarrowResidual, Pick
 from .base import CertifiedModel
-from .builder import build, record_shape, require_counts, require_rates, variant_cfgs
+from .builder import build, fill_filter, record_shape, require_counts, require_rates, stem_of, variant_cfgs
 from .placement import NO_FLOAT16, State, compact_from, has_placed_gain, is_compact, placed
 from .widening import expand_core
 
@@ -234,9 +233,10 @@ class LipShiFT(CertifiedModel):
         branch_scale: Where each block's scale starts (the paper's s2).
         conv_scale: Where each LiResConv's scale starts (the paper's s1).
         shift_divisions: One in so many channels moves in each direction.
+        input_filter: Begin with an `InputFilter`, which the paper does not have.
     """
 
-    shape_arguments = ("embed_dim", "depths", "shift_divisions")
+    shape_arguments = ("embed_dim", "depths", "shift_divisions", "input_filter")
 
     def __init__(
         self,
@@ -253,6 +253,7 @@ class LipShiFT(CertifiedModel):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
         shift_divisions: int = 12,
+        input_filter: bool = False,
     ) -> None:
         require_counts("depths", depths, 0)
         require_counts("in_chans and embed_dim", (in_chans, embed_dim), 1)
@@ -263,8 +264,9 @@ class LipShiFT(CertifiedModel):
         widths = [embed_dim * 2**index for index in range(len(depths))]
         drop_paths = (drop_path_rate * index / max(sum(depths) - 1, 1) for index in range(sum(depths)))
 
-        stem = OrderedDict[str, nn.Module](
-            pixels=PixelNorm(0.25),
+        stem = stem_of(
+            0.25,
+            InputFilter(in_chans, **factory) if input_filter else None,
             embed=PatchEmbed(in_chans, embed_dim, **factory),
             drop=nn.Dropout(drop_rate),
         )
@@ -279,7 +281,7 @@ class LipShiFT(CertifiedModel):
             for index, (width, depth) in enumerate(zip(widths, depths, strict=True))
         ]
         super().__init__(
-            LipschitzSequential(stem),
+            stem,
             stages,
             NormalizedHead(widths[-1], num_classes, global_pool, **factory),
             widths=widths,
@@ -289,6 +291,8 @@ class LipShiFT(CertifiedModel):
             img_size=img_size,
         )
         record_shape(self, locals())
+        if input_filter:
+            self.register_load_state_dict_pre_hook(fill_filter)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Every cast comes through here. Refuse the one that would round placed weights to zero."""
@@ -314,15 +318,9 @@ def _create(
 ) -> LipShiFT:
     if pretrained:  # as when a run fine-tunes: the paper's rates would wreck weights trained without them
         kwargs = {"drop_rate": 0.0, "drop_path_rate": 0.0} | kwargs
+    shape = {"embed_dim": embed_dim, "depths": depths, "input_filter": True}
     with kernels_about_to_be_loaded(pretrained):
-        return build(
-            LipShiFT,
-            variant,
-            pretrained,
-            {"embed_dim": embed_dim, "depths": depths},
-            pretrained_filter_fn=_expanded,
-            **kwargs,
-        )
+        return build(LipShiFT, variant, pretrained, shape, _expanded, **kwargs)
 
 
 default_cfgs = variant_cfgs(

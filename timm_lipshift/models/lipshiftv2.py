@@ -14,18 +14,18 @@ from torch import nn
 from ..errors import InputError
 from ..layers import (
     BatchCenter,
+    InputFilter,
     LipschitzSequential,
     MaxMin,
     NormalizedHead,
     PartialAbs,
     PatchConv,
-    PixelNorm,
     Shift,
     provable,
 )
 from ..layers.conv import identity_
 from .base import CertifiedModel
-from .builder import build, record_shape, require_counts, require_rates, variant_cfgs
+from .builder import build, fill_filter, record_shape, require_counts, require_rates, stem_of, variant_cfgs
 
 _ACTIVATIONS = {"abs": PartialAbs, "maxmin": MaxMin}
 
@@ -56,11 +56,12 @@ class LipShiFTv2(CertifiedModel):
         drop_path_rate: Must be 0: no block has a skip connection to fall back on.
         activate_merges: Centre and activate after every merge, also where a block follows.
         zero_edges: A shift fills the edge with zeros, and not with what left the other side.
+        input_filter: Begin with an `InputFilter`.
     """
 
     shape_arguments = (
         *("widths", "depths", "patch_size", "activation", "shift_divisions"),
-        *("activate_merges", "zero_edges"),
+        *("activate_merges", "zero_edges", "input_filter"),
     )
 
     def __init__(
@@ -80,6 +81,7 @@ class LipShiFTv2(CertifiedModel):
         dtype: torch.dtype | None = None,
         activate_merges: bool = False,
         zero_edges: bool = False,
+        input_filter: bool = False,
     ) -> None:
         require_counts("depths", depths, 0)
         require_counts("widths", widths, 2)
@@ -115,7 +117,9 @@ class LipShiFTv2(CertifiedModel):
             blocks = (_block(width, activation, shift, **factory) for shift in shifts)
             stages.append(LipschitzSequential(opening, *blocks))
         super().__init__(
-            LipschitzSequential(OrderedDict[str, nn.Module](pixels=PixelNorm(), drop=nn.Dropout(drop_rate))),
+            stem_of(
+                1.0, InputFilter(in_chans, **factory) if input_filter else None, drop=nn.Dropout(drop_rate)
+            ),
             stages,
             NormalizedHead(widths[-1], num_classes, global_pool, center=False, **factory),
             widths=widths,
@@ -124,14 +128,13 @@ class LipShiFTv2(CertifiedModel):
             num_classes=num_classes,
             img_size=img_size,
         )
-        # Stored rules for abstaining hash the shape, so a plain one must not gain a key.
-        record_shape(self, {key: value for key, value in locals().items() if value is not False})
+        record_shape(self, locals())
+        if input_filter:
+            self.register_load_state_dict_pre_hook(fill_filter)
 
 
-def _create(
-    variant: str, pretrained: bool, widths: Sequence[int], depths: Sequence[int], /, **kwargs: Any
-) -> LipShiFTv2:
-    return build(LipShiFTv2, variant, pretrained, {"widths": widths, "depths": depths}, **kwargs)
+def _create(variant: str, pretrained: bool, shape: dict[str, Any], /, **kwargs: Any) -> LipShiFTv2:
+    return build(LipShiFTv2, variant, pretrained, shape | {"input_filter": True}, **kwargs)
 
 
 default_cfgs = variant_cfgs(
@@ -143,20 +146,20 @@ default_cfgs = variant_cfgs(
 
 @register_model
 def lipshiftv2_pico(pretrained: bool = False, **kwargs: Any) -> LipShiFTv2:
-    return _create("lipshiftv2_pico", pretrained, (64, 160, 256, 256), (2, 2, 0, 1), **kwargs)
+    shape = {"widths": (64, 160, 256, 256), "depths": (2, 2, 0, 1)}
+    return _create("lipshiftv2_pico", pretrained, shape, **kwargs)
 
 
 @register_model
 def lipshiftv2_nano(pretrained: bool = False, **kwargs: Any) -> LipShiFTv2:
-    return _create("lipshiftv2_nano", pretrained, (96, 224, 320, 384), (3, 4, 1, 1), **kwargs)
+    shape = {"widths": (96, 224, 320, 384), "depths": (3, 4, 1, 1)}
+    return _create("lipshiftv2_nano", pretrained, shape, **kwargs)
 
 
 @register_model
 def lipshiftv2_tiny(pretrained: bool = False, **kwargs: Any) -> LipShiFTv2:
     shape = {"widths": (48, 128, 256, 384, 384), "depths": (2, 4, 4, 1, 1)}
-    return build(
-        LipShiFTv2, "lipshiftv2_tiny", pretrained, shape | {"patch_size": 2, "shift_divisions": 16}, **kwargs
-    )
+    return _create("lipshiftv2_tiny", pretrained, shape | {"patch_size": 2, "shift_divisions": 16}, **kwargs)
 
 
 @register_model
@@ -164,14 +167,16 @@ def lipshiftv2_photo(pretrained: bool = False, **kwargs: Any) -> LipShiFTv2:
     """It ends in a mean over a map, and so fine-tunes at any size."""
     shape = {"widths": (8, 32, 128, 448), "depths": (0, 0, 3, 3), "patch_size": 2, "shift_divisions": 16}
     shape |= {"activation": "maxmin", "activate_merges": True, "zero_edges": True}
-    return build(LipShiFTv2, "lipshiftv2_photo", pretrained, shape, **kwargs)
+    return _create("lipshiftv2_photo", pretrained, shape, **kwargs)
 
 
 @register_model
 def lipshiftv2_small(pretrained: bool = False, **kwargs: Any) -> LipShiFTv2:
-    return _create("lipshiftv2_small", pretrained, (192, 384, 512, 512), (6, 6, 2, 2), **kwargs)
+    shape = {"widths": (192, 384, 512, 512), "depths": (6, 6, 2, 2)}
+    return _create("lipshiftv2_small", pretrained, shape, **kwargs)
 
 
 @register_model
 def lipshiftv2_base(pretrained: bool = False, **kwargs: Any) -> LipShiFTv2:
-    return _create("lipshiftv2_base", pretrained, (384, 768, 1024, 1024), (8, 8, 2, 2), **kwargs)
+    shape = {"widths": (384, 768, 1024, 1024), "depths": (8, 8, 2, 2)}
+    return _create("lipshiftv2_base", pretrained, shape, **kwargs)

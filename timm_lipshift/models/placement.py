@@ -13,9 +13,8 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
+from .builder import FILTER_KEY, State
 from .compact import SHIFT_DIVISIONS, CompactLipShiFT
-
-State = dict[str, Tensor]
 
 GAIN = 2.0**12
 """A working block's scale. Its skip connection then adds one part in so many to the bound."""
@@ -69,7 +68,9 @@ def compact_from(state: State) -> CompactLipShiFT:
     merges = [state[f"stages.{index}.0.conv.weight"] for index in range(len(depths))]
     shape = [len(merge) for merge in merges], [depths[str(index)] for index in range(len(depths))]
     with torch.device("meta"):
-        compact = CompactLipShiFT(*shape, merges[0].shape[1], len(state["head.fc.bias"]))
+        compact = CompactLipShiFT(
+            *shape, merges[0].shape[1], len(state["head.fc.bias"]), input_filter=FILTER_KEY in state
+        )
     compact.load_state_dict({key: tensor.float() for key, tensor in state.items()}, assign=True)
     return compact
 
@@ -80,7 +81,7 @@ def compact_inside(model: Any) -> CompactLipShiFT | None:
     working = [[block for block in list(stage)[1:] if block.scale.any()] for stage in model.stages]
     if not all(working) or any(block.scale.max() != GAIN for blocks in working for block in blocks):
         return None
-    state: State = {}
+    state = _filter_of(model)
     at = torch.arange(model.in_chans)
     for index, (stage, blocks) in enumerate(zip(model.stages, working, strict=True)):
         width, merge = int(blocks[0].scale.count_nonzero()), stage[0] if index else model.stem.embed
@@ -144,7 +145,7 @@ def centred(values: Tensor, dim: int) -> Tensor:
 def _working_weights(compact: CompactLipShiFT, model: Any) -> State:
     check_fits(compact, model)
     own = {key: tensor.cpu().double() for key, tensor in compact.state_dict().items()}
-    state: State = {"stem.embed.conv.bias": torch.zeros(len(model.stem.embed.conv.weight))}
+    state = _filter_of(compact) | {"stem.embed.conv.bias": torch.zeros(len(model.stem.embed.conv.weight))}
     # The real activations are `scale` times the compact ones, and lie in the channels `at` out of `before`.
     scale, at, before = 1 / model.stem.pixels.std, torch.arange(compact.in_chans), compact.in_chans
     for index, (width, depth) in enumerate(zip(compact.widths, compact.depths, strict=True)):
@@ -164,6 +165,10 @@ def _working_weights(compact: CompactLipShiFT, model: Any) -> State:
             state |= _working_block(block, full, matrix.float(), bias.float(), at, moving)
             scale, at = scale * GAIN, moving
     return state | _head(own, before, at, 1 / scale)
+
+
+def _filter_of(model: Any) -> State:
+    return {key: tensor.cpu().float() for key, tensor in model.state_dict().items() if key == FILTER_KEY}
 
 
 def _opening_scale(depth: int) -> float:

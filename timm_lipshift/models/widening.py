@@ -17,7 +17,8 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
-from .placement import State, centred, ordered_mean, resting_block
+from .builder import State
+from .placement import centred, ordered_mean, resting_block
 
 _WIDENING = 3
 

@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..data import ImageSet
+from ..layers.input_filter import damping_for
 from ..models import CertifiedModel, class_names, open_model
-from ..models.placement import State
+from ..models.builder import FILTER_KEY, State
 from ..models.shipped import BACKBONE, SHIPPED
 from .config import ModelConfig
 
@@ -99,6 +100,8 @@ def for_channels(weights: State, channels: int) -> State:
     kernel = torch.einsum("ocyx,cn->onyx", weights[first], mixing)
     offsets = {key: value for key, value in weights.items() if key.endswith(("bias", "running_mean"))}
     scaled = {key: value * math.sqrt(channels / 3) for key, value in offsets.items()}
+    if FILTER_KEY in weights:
+        scaled[FILTER_KEY] = damping_for(weights[FILTER_KEY], channels)
     return weights | scaled | {first: _nearest_orthogonal(kernel.flatten(1)).view_as(kernel)}
 
 

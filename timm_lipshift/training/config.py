@@ -126,14 +126,15 @@ class ModelConfig(Section):
     patch_size: Side | None = None
     activation: Literal["abs", "maxmin"] | None = None
     shift_divisions: Annotated[int, Field(ge=4)] | None = None
+    input_filter: bool = False
+    filter_limit: Positive | None = None
     form: Literal["dense", "compact"] = "dense"
     compact_widths: list[Width] | None = None
     compact_depths: list[Few] | None = None
 
     def arguments(self) -> dict[str, Any]:
-        return self.model_dump(
-            exclude={"name", "form", "compact_widths", "compact_depths"}, exclude_none=True
-        )
+        of_the_run = {"name", "input_filter", "filter_limit", "form", "compact_widths", "compact_depths"}
+        return self.model_dump(exclude=of_the_run, exclude_none=True)
 
 
 class DataConfig(Section):
@@ -224,6 +225,8 @@ class TrainConfig(Section):
             raise ValueError(f"accumulation ({self.accumulation}) must divide batch_size ({self.batch_size})")
         if self.model.form == "dense" and (self.model.compact_widths or self.model.compact_depths):
             raise ValueError("model.compact_widths and model.compact_depths need model.form=compact")
+        if self.model.filter_limit and not self.model.input_filter:
+            raise ValueError("model.filter_limit needs model.input_filter=true")
         if self.loss.saturation and self.loss.name == "trades":
             raise ValueError("loss.saturation needs the emma or the margin loss")
         if self.data.cutmix + self.data.mixup > 1:

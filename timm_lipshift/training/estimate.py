@@ -18,7 +18,7 @@ from torch.func import functional_call
 
 from ..bounds.convolution import convolution_method, tap_angles
 from ..errors import InputError
-from ..layers import BatchCenter, CenterNorm, LipschitzLayer, PatchConv
+from ..layers import BatchCenter, CenterNorm, InputFilter, LipschitzLayer, PatchConv
 from ..layers.base import Size
 from ..layers.container import Step, steps_of
 from ..models import CertifiedModel
@@ -283,6 +283,7 @@ class _Formula(nn.Module):
 _ADDERS: dict[type, Callable[..., None]] = {
     BatchCenter: _Chain._add_constant,
     Block: _Chain._add_block,
+    InputFilter: _Chain._add_constant,
     PatchConv: _Chain._add_patches,
     PatchEmbed: _Chain._add_patches,
     PatchMerge: _Chain._add_patches,

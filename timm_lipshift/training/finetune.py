@@ -19,8 +19,11 @@ from torch import Tensor
 from ..data import ImageSet
 from ..errors import InputError
 from ..hub import export_model
-from ..layers import BatchCenter
+from ..layers import BatchCenter, InputFilter
+from ..layers.input_filter import default_limit
 from ..models import CertifiedModel, LipShiFT, class_names, open_model, weights_digest
+from ..models.base import DEFAULT_EPS
+from ..models.builder import FILTER_KEY, OPTIONS
 from ..models.compact import CompactLipShiFT
 from ..models.placement import (
     NO_FLOAT16,
@@ -30,7 +33,15 @@ from ..models.placement import (
     room_in,
     wake_spare_channels,
 )
-from ..models.registry import IMPORT_HINT, architectures, create_users, is_architecture, is_users, sketch_of
+from ..models.registry import (
+    IMPORT_HINT,
+    architectures,
+    create_users,
+    is_architecture,
+    is_ours,
+    is_users,
+    sketch_of,
+)
 from . import runtime
 from .backbone import for_channels, is_backbone
 from .config import ModelConfig, TrainConfig
@@ -161,6 +172,10 @@ def _architecture(
     channels, *sides = images.images.shape[1:]
     name, trained = (origin["architecture"], origin["arguments"]) if origin else (config.name, {})
     arguments = trained | config.arguments()
+    if is_ours(name):  # a trained model keeps the options that it has
+        arguments = dict.fromkeys(_options_of(name), not origin) | arguments
+        if _fits_filter(config, origin) or not origin:
+            arguments["input_filter"] = config.input_filter
     if origin and "scales" in origin:  # as on loading: placed blocks cannot be dropped
         arguments["drop_path_rate"] = 0
     arguments |= {"in_chans": channels, "img_size": sides, "num_classes": len(images.classes)}
@@ -169,6 +184,31 @@ def _architecture(
     if is_users(name):
         return create_users(name, **arguments)
     return cast(CertifiedModel, timm.create_model(name, **arguments, device=device))
+
+
+def _options_of(name: str) -> list[str]:
+    return [option for option in OPTIONS if option in sketch_of(name).shape_arguments]
+
+
+def _fits_filter(config: ModelConfig, origin: Origin | None) -> bool:
+    """A trained model is used to its filter, or to having none, so only a stated limit changes that."""
+    return config.filter_limit is not None or (config.input_filter and not origin)
+
+
+def initialize(
+    model: CertifiedModel, source: Source | None, origin: Origin | None, images: ImageSet, config: TrainConfig
+) -> None:
+    """Give a new run's model the weights that it starts from, and its filter."""
+    if source and origin:
+        _take_weights(model, source, origin, images, config)
+    if _fits_filter(config.model, origin):
+        # A damped frequency must still be able to part two classes by the radius.
+        limit = default_limit(*model.img_size) * max(config.eps / DEFAULT_EPS, 1)
+        for layer in model.stem.children():
+            if isinstance(layer, InputFilter):
+                layer.fit(images.images, config.model.filter_limit or limit)
+    if origin and origin["head"] == "new":
+        _aim_head_at_class_means(model, images)
 
 
 def compact_for(dense: CertifiedModel, config: ModelConfig, trained: dict[str, Any]) -> CompactLipShiFT:
@@ -193,7 +233,11 @@ def compact_for(dense: CertifiedModel, config: ModelConfig, trained: dict[str, A
             )
         shape[key] = trained.get(key) or given or _at_most(default, most)
     compact = CompactLipShiFT(
-        **shape, in_chans=dense.in_chans, num_classes=dense.num_classes, img_size=dense.img_size
+        **shape,
+        in_chans=dense.in_chans,
+        num_classes=dense.num_classes,
+        img_size=dense.img_size,
+        input_filter=FILTER_KEY in dense.state_dict(),
     )
     check_fits(compact, dense)
     return compact
@@ -203,7 +247,7 @@ def _at_most(default: Sequence[int], most: Sequence[int]) -> list[int]:
     return [min(default[min(index, len(default) - 1)], limit) for index, limit in enumerate(most)]
 
 
-def take_weights(
+def _take_weights(
     model: CertifiedModel, source: Source, origin: Origin, images: ImageSet, config: TrainConfig
 ) -> None:
     if config.optimizer.name == "orthogonal" and not source.is_orthogonal(config.model):
@@ -227,8 +271,6 @@ def take_weights(
         separate_means_from_biases(model, sample / 255)
     elif source.compact:
         wake_spare_channels(model)
-    if origin["head"] == "new":
-        _aim_head_at_class_means(model, images)
 
 
 @torch.no_grad()

@@ -24,6 +24,7 @@ _STEPS_AN_EPOCH = 10
 _FEW_IMAGES, _MANY_IMAGES = 2_000, 20_000
 _VALIDATION_IMAGES = 500
 _FINE_TUNING_SHARE = 0.5
+_OF_EITHER_FORM = {"model.name", "model.input_filter", "model.filter_limit"}
 
 
 class Recipe(NamedTuple):
@@ -91,7 +92,7 @@ def asks_for_dense(given: Mapping[str, Any]) -> bool:
     """Say whether the settings that the user gave belong to the dense form of the paper's family."""
     if "model.form" in given:
         return given["model.form"] == "dense"
-    keys = {key for key in given if key.startswith("model.") and key != "model.name"}
+    keys = {key for key in given if key.startswith("model.")} - _OF_EITHER_FORM
     if any(key.startswith("model.compact_") for key in keys):
         return False
     return bool(keys) or given.get("optimizer.name") == "adamw"
@@ -163,9 +164,9 @@ def _as_override(value: object) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value).replace(" ", "")
 
 
-def as_before(config: TrainConfig, keep: Collection[str], earlier: dict[str, Any]) -> TrainConfig:
-    """A resumed run takes the choices that it was started with."""
-    own = flatten(config.model_dump())
+def as_before(config: TrainConfig, keep: Collection[str] | None, earlier: dict[str, Any]) -> TrainConfig:
+    """A resumed run takes the choices that it was started with, and no key that its release lacked."""
+    own, keep = flatten(config.model_dump()), flatten(earlier) if keep is None else keep
     return with_values(TrainConfig.model_validate(earlier), {key: own[key] for key in keep if key in own})
 
 

@@ -118,7 +118,7 @@ def _prepare(
         earlier = source = origin = None
         if resume and checkpoint.checkpoint_path(output).exists():
             earlier = checkpoint.read_progress(output)
-            config = config if keep is None else recipe.as_before(config, keep, earlier.config)
+            config = recipe.as_before(config, keep, earlier.config)
             config = recipe.with_inherited_range(config, earlier.config["data"].get("value_range"))
             check_same_settings(config, earlier)
             origin = earlier.origin
@@ -161,8 +161,8 @@ def _prepare(
         model = finetune.create(config.model, splits.train, origin)
         model.value_range = as_value_range(config.data.value_range)
         finetune.check_exportable(model, config.model, origin)
-        if source and origin:
-            finetune.take_weights(model, source, origin, splits.train, config)
+        if not earlier:
+            finetune.initialize(model, source, origin, splits.train, config)
         if pseudo_labels and generated and keep is not None and not earlier:
             sizes = len(splits.train), len(generated), runtime.forward_flops(sketch)
             config, remarks = recipe.refit_for_teacher(config, keep, *sizes, world.size)
