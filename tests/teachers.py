@@ -26,6 +26,12 @@ def save_transformers(folder, kind="dinov2"):
         "vit": lambda: tf.ViTForImageClassification(tf.ViTConfig(**vision)),
         "resnet": lambda: tf.ResNetModel(tf.ResNetConfig(embedding_size=8, hidden_sizes=[16], depths=[1])),
         "clip": lambda: tf.CLIPModel(tf.CLIPConfig(text_config={**small}, vision_config=vision)),
+        "vit_mae": lambda: tf.ViTMAEModel(tf.ViTMAEConfig(**vision)),
+        "mobilevit": lambda: tf.MobileViTModel(
+            tf.MobileViTConfig(
+                image_size=64, hidden_sizes=[8] * 3, neck_hidden_sizes=[8] * 7, initializer_range=0.3
+            )
+        ),
         "bert": lambda: tf.BertModel(tf.BertConfig(**small, vocab_size=8)),
     }[kind]()
     model.save_pretrained(folder)

@@ -63,6 +63,48 @@ def test_a_processors_numbers_are_used(tmp_path):
     torch.testing.assert_close(teacher.features(images), expected)
 
 
+@pytest.mark.parametrize(
+    ("kind", "file", "settings"),
+    [
+        (
+            "clip",
+            "processor",
+            {"image_processor": {"image_mean": [0.1, 0.5, 0.9], "size": 32, "crop_size": 32}},
+        ),
+        ("vit", "preprocessor", {"size": 32}),
+        ("vit", "preprocessor", {"size": 32, "do_rescale": False, "image_std": [50, 60, 70]}),
+        ("mobilevit", "preprocessor", {"size": 64, "crop_size": 64, "do_flip_channels": True}),
+    ],
+)
+def test_a_teacher_gets_what_its_own_processor_gives(tmp_path, kind, file, settings):
+    from transformers import AutoImageProcessor
+
+    save_transformers(tmp_path, kind)
+    (tmp_path / f"{file}_config.json").write_text(json.dumps(settings))
+    teacher, seen = Teacher(str(tmp_path)), []
+    teacher.model.register_forward_pre_hook(lambda *call: seen.append(call[2]), with_kwargs=True)
+    images = torch.randint(256, (2, 3, *teacher.size), dtype=torch.uint8)
+    teacher.features(images)
+    expected = AutoImageProcessor.from_pretrained(tmp_path)(images=images, return_tensors="pt").pixel_values
+    torch.testing.assert_close(seen[0]["pixel_values"], expected, atol=1e-4, rtol=0)
+
+
+def test_mobilevit_gets_bgr_without_a_processor_too(tmp_path):
+    teacher, images = Teacher(save_transformers(tmp_path, "mobilevit")), pictures(COLOURS["red"], 2, 64)
+    bgr, rgb = (teacher.model(pixel_values=x / 255).pooler_output for x in (images.flip(1), images))
+    assert torch.equal(teacher.features(images), bgr) and not torch.equal(bgr, rgb)
+
+
+@pytest.mark.parametrize("side", [32, 48])
+def test_a_masked_autoencoder_sees_the_whole_image_every_time(tmp_path, side):
+    teacher = Teacher(save_transformers(tmp_path, "vit_mae"), side=side)
+    images = pictures(COLOURS["red"], 2, side)
+    assert torch.equal(teacher.features(images), teacher.features(images))
+    pixels = (images / 255).requires_grad_()
+    teacher(pixels).square()[:, ::2].sum().backward()
+    assert torch.nn.functional.max_pool2d(pixels.grad.abs(), 8).all()
+
+
 def test_a_large_job_gets_a_smaller_side_in_whole_patches():
     teacher = Teacher(of_timm_model(timm.create_model("test_vit", num_classes=0)))
     teacher.afford(100)

@@ -27,6 +27,7 @@ from ..data.readers.download import cache_folder
 from ..errors import InputError
 from ..models import CertifiedModel, open_model, weights_digest
 from ..requirements import how_to_install
+from .processor import Preparation, measure
 
 DEFAULT_TEACHER = "facebook/dinov2-small"
 _SAME_IN_TIMM = "vit_small_patch14_dinov2.lvd142m"
@@ -38,7 +39,7 @@ _BATCH_PIXELS = {"cpu": 32 * 112 * 112, "cuda": 1024 * 224 * 224}
 _LARGEST_BATCH = {"cpu": 64, "cuda": 4096}
 
 # Raise this whenever the same teacher comes to give other features.
-_FEATURES_VERSION = 1
+_FEATURES_VERSION = 2
 
 _FOLDS = 5
 # The score of a class without images: never chosen, but finite, so that leads are too.
@@ -57,6 +58,7 @@ class Backbone(NamedTuple):
     mean: tuple[float, ...]
     std: tuple[float, ...]
     stride: int | None  # None where the model takes only its own size.
+    is_bgr: bool = False
 
 
 class Verdicts(NamedTuple):
@@ -143,6 +145,7 @@ class Teacher:
             self.size,
             self._backbone.mean,
             self._backbone.std,
+            self._backbone.is_bgr,
         )
 
     @torch.no_grad()
@@ -206,6 +209,7 @@ class Teacher:
             x = (x * x.new_tensor(LUMA)[:, None, None]).sum(1, keepdim=True)
         elif x.shape[1] != self.channels:
             x = x.mean(1, keepdim=True).expand(-1, self.channels, -1, -1)
+        x = x.flip(1) if self._backbone.is_bgr else x
         x = (x - self._mean) / self._std  # before enlarging, while there are few pixels
         if x.shape[2:] != self.size:
             shrinks = x.shape[2] > self.size[0] or x.shape[3] > self.size[1]
@@ -372,15 +376,14 @@ def _of_transformers(place: str | Path) -> Backbone:
             f"{place} needs transformers, unlike a timm model such as vit_small_patch14_dinov2.lvd142m. "
             + how_to_install("teacher")
         ) from None
+    from accelerate.utils import patch_environment
+
     name, _, revision = place.partition("@") if isinstance(place, str) else (str(place), "", "")
-    with _quiet(transformers.logging):
+    source = {"revision": revision or "main", "trust_remote_code": False}
+    # Else a repo without safetensors would get a pull request that adds them.
+    with _quiet(transformers.logging), patch_environment(disable_safetensors_conversion="1"):
         whole, loading = transformers.AutoModel.from_pretrained(
-            name,
-            revision=revision or "main",
-            use_safetensors=True,
-            trust_remote_code=False,
-            dtype=torch.float32,
-            output_loading_info=True,
+            name, use_safetensors=True, dtype=torch.float32, output_loading_info=True, **source
         )
     model = getattr(whole, "vision_model", whole)  # CLIP and its kin also hold a text model
     takes = inspect.signature(model.forward).parameters
@@ -393,45 +396,50 @@ def _of_transformers(place: str | Path) -> Backbone:
     if any(key.startswith("pooler.") for key in missing):
         model.pooler = None
     options = {"interpolate_pos_encoding": True} if "interpolate_pos_encoding" in takes else {}
+    config = getattr(whole.config, "vision_config", whole.config)
+    if masks := config.model_type == "vit_mae":  # it hides patches at random, in eval mode too
+        config.mask_ratio = 0.0
 
     def run(pixels: Tensor) -> Tensor:
-        outputs = model(pixel_values=pixels, **options)
+        order = {"noise": _patches_in_order(pixels, config.patch_size)} if masks else {}
+        outputs = model(pixel_values=pixels, **options, **order)
         if getattr(outputs, "pooler_output", None) is not None:
             return outputs.pooler_output.flatten(1)
         states = outputs.last_hidden_state
         return states.mean((2, 3)) if states.ndim == 4 else torch.cat([states[:, 0], states.mean(1)], 1)
 
-    config = getattr(whole.config, "vision_config", whole.config)
-    processor, channels = _processor_settings(place), getattr(config, "num_channels", 3)
-    mean, std = (
-        processor.get("image_mean", IMAGENET_DEFAULT_MEAN),
-        processor.get("image_std", IMAGENET_DEFAULT_STD),
-    )
-    if not processor.get("do_normalize", True):
-        mean, std = 0.0, 1.0
-    mean, std = (
-        tuple(value[:channels]) if isinstance(value, list | tuple) else (value,) for value in (mean, std)
-    )
-    size = processor.get("do_center_crop", True) and processor.get("crop_size") or processor.get("size")
-    sides = _sides(size or getattr(config, "image_size", 224))
-    return Backbone(model, run, (channels, *sides), mean, std, _stride(getattr(config, "patch_size", None)))
+    size = _sides(getattr(config, "image_size", 224))
+    if _has_processor(place):
+        with _quiet(transformers.logging):
+            prepared = measure(transformers.AutoImageProcessor.from_pretrained(name, **source), size)
+    elif config.model_type.startswith("mobilevit"):
+        prepared = Preparation(size, (0.0,), (1.0,), is_bgr=True)
+    else:
+        prepared = Preparation(size, IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD)
+    channels, stride = getattr(config, "num_channels", 3), _stride(getattr(config, "patch_size", None))
+    mean, std = prepared.mean[:channels], prepared.std[:channels]
+    return Backbone(model, run, (channels, *prepared.size), mean, std, stride, prepared.is_bgr)
 
 
-def _processor_settings(place: str | Path) -> dict[str, Any]:
-    """Only the numbers are read: the processor itself works on the host, one image at a time."""
+def _patches_in_order(pixels: Tensor, patch: Any) -> Tensor:
+    count = math.prod(side // step for side, step in zip(pixels.shape[2:], _sides(patch), strict=True))
+    return torch.arange(count, dtype=torch.float32, device=pixels.device).expand(len(pixels), -1)
+
+
+def _has_processor(place: str | Path) -> bool:
+    """transformers raises one error for both, but a failed download must not pass for a repo without one."""
     from huggingface_hub.errors import RemoteEntryNotFoundError
 
-    # A download that fails must not pass for a repo without the file.
     absent = FileNotFoundError if isinstance(place, Path) else RemoteEntryNotFoundError
-    try:
-        return _read_json(place, "preprocessor_config.json")
-    except absent:
-        return {}
+    with suppress(absent):
+        _read_json(place, "preprocessor_config.json")
+        return True
+    with suppress(absent):
+        return "image_processor" in _read_json(place, "processor_config.json")
+    return False
 
 
-def _sides(size: Any) -> tuple[int, int]:
-    if isinstance(size, dict):
-        size = size.get("shortest_edge") or (size["height"], size["width"])
+def _sides(size: Any) -> Size:
     return (size, size) if isinstance(size, int) else (size[0], size[1])
 
 
