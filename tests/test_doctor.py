@@ -111,6 +111,21 @@ def test_training_fails_if_it_learns_nothing_or_runs_elsewhere(tmp_path, on_cpu)
         run.check_training()
 
 
+def test_a_gpu_is_also_checked_compiled_unless_the_user_chose(tmp_path, monkeypatch):
+    def compiled(*overrides):
+        checks = doctor._checks(tmp_path, overrides)
+        return [check.__self__.config.runtime.compile for name, check in checks if "compiled" in name]
+
+    monkeypatch.setattr(doctor, "best_device", lambda: torch.device("cuda"))
+    assert compiled() == [True, True] and not compiled("runtime.compile=false")
+
+
+def test_a_compiler_that_fails_is_named(tmp_path, monkeypatch, on_cpu):
+    monkeypatch.setattr("timm_lipshift.training.runtime.compiled_or_eager", lambda *_: None)
+    run = ShortRun("lipshiftv2", ["runtime.compile=true"], tmp_path, CPU)
+    assert "torch.compile fails here" in run.check_training()
+
+
 def test_resume_fails_if_the_optimisers_state_is_lost(tmp_path, monkeypatch, on_cpu):
     restore = checkpoint.restore
 

@@ -64,6 +64,10 @@ def _checks(folder: Path, overrides: Sequence[str]) -> Iterator[tuple[str, Check
     for family, run in runs.items():
         yield f"training {family}", run.check_training
         yield f"resume {family}", run.check_resume
+        if device.type == "cuda" and run.config.runtime.compile == "auto":  # long runs compile there
+            settings = [*overrides, "runtime.compile=true"]
+            compiled = ShortRun(family, settings, folder / f"{family}-compiled", device)
+            yield f"training {family}, compiled", compiled.check_training
     for name in _MODELS:
         model = ShippedModel(name, device)
         # First, so that whatever `certify` keeps between calls is made under those flags.
@@ -156,6 +160,8 @@ class ShortRun:
         if not clean >= _LEAST_ACCURACY:
             raise CheckFailedError(f"it learned too little: {share_text(clean)} of the test digits are right")
         ways = [choices["precision"], *(key for key, value in choices.items() if value is True)]
+        if self.config.runtime.compile is True and not choices["compile"]:
+            ways.append("eager, since torch.compile fails here")
         return (
             f"{share_text(clean)} of the test digits right after {self._results['training_seconds']:.1f} s "
             f"on {choices['device']} ({', '.join(ways)})"
