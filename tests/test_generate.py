@@ -57,6 +57,13 @@ def test_the_model_is_evaluated_at_the_chosen_timesteps():
     assert json.loads(str(np.load("set.npz")["provenance"]))["timesteps"] == [650, 200]
 
 
+def test_a_short_schedule_starts_from_pure_noise():
+    sampler, seen = Sampler("ddpm", 4, torch.device("cpu")), []
+    sampler.unet.register_forward_pre_hook(lambda _, arguments: seen.append(int(arguments[1])))
+    sampler(1, seed=0)
+    assert seen == [999, 749, 500, 250]
+
+
 def test_bfloat16_gives_nearly_the_same_images():
     plain, rough = (Sampler("ddpm", (300, 100), torch.device("cpu"), flag)(4, 0) for flag in (False, True))
     assert 0 < (plain.float() - rough).abs().mean() < 2

@@ -81,11 +81,14 @@ def generate(settings: Generation, output: str | Path) -> dict[str, int] | None:
     from accelerate import PartialState
     from accelerate.utils import parse_flag_from_env
 
+    from .training.distributed import gloo_explained
+
     output = Path(output)
     if output.suffix != ".npz" or output.exists():
         raise InputError(f"The output must be a new file that ends in .npz; got {output}")
     on_cpu = not torch.cuda.is_available() or parse_flag_from_env("ACCELERATE_USE_CPU")
-    state = PartialState(cpu=on_cpu, timeout=timedelta(hours=2))  # for downloads
+    with gloo_explained():
+        state = PartialState(cpu=on_cpu, timeout=timedelta(hours=2))  # for downloads
     sampler = Sampler(
         settings.diffusion,
         settings.timesteps or settings.steps,
@@ -158,7 +161,8 @@ class Sampler:
             config = dict(pipeline.scheduler.config)
             if config.get("beta_schedule") == "squaredcos_cap_v2":
                 config["lambda_min_clipped"] = _LEAST_LOG_SNR
-            self.scheduler = DPMSolverMultistepScheduler.from_config(config)
+            # DDPM's own spacing, "leading", would start a short schedule well after pure noise.
+            self.scheduler = DPMSolverMultistepScheduler.from_config(config, timestep_spacing="linspace")
         except Exception as error:  # diffusers and the Hub client each raise their own kinds
             raise InputError(f"Cannot load the diffusion model {source}: {error}") from error
         self.unet, self.steps, self.device = pipeline.unet.to(device).eval(), steps, device

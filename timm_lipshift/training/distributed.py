@@ -13,6 +13,7 @@ from accelerate.state import AcceleratorState
 from timm.layers import DropPath
 from torch import Tensor, nn
 
+from ..errors import InputError
 from ..layers import fused
 from . import runtime
 
@@ -28,7 +29,8 @@ class World:
     def __init__(self) -> None:
         if not dist.is_available() or not dist.is_initialized():
             AcceleratorState._reset_state(True)
-            PartialState(cpu=runtime.device_type() == "cpu", timeout=_PATIENCE)
+            with gloo_explained():
+                PartialState(cpu=runtime.device_type() == "cpu", timeout=_PATIENCE)
         joined = dist.is_available() and dist.is_initialized()
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if joined else (0, 1)
         self.is_main = self.rank == 0
@@ -65,7 +67,23 @@ class World:
 @cache
 def _host_group(world: Any) -> Any:
     """Talk between hosts, so that agreeing on a flag never waits for a GPU."""
-    return world if dist.get_backend() == "gloo" else dist.new_group(backend="gloo", timeout=_PATIENCE)
+    with gloo_explained():
+        return world if dist.get_backend() == "gloo" else dist.new_group(backend="gloo", timeout=_PATIENCE)
+
+
+@contextmanager
+def gloo_explained() -> Iterator[None]:
+    """Gloo picks its network interface by the host's name, which in a container may lead nowhere."""
+    try:
+        yield
+    except RuntimeError as error:
+        if "gloo" not in str(error).lower():
+            raise
+        cause = str(error).partition("\n")[0].rstrip(".")
+        raise InputError(
+            f"The processes cannot reach each other through Gloo: {cause}. Set GLOO_SOCKET_IFNAME to the "
+            "network interface that they share, such as lo on one machine, or eth0"
+        ) from error
 
 
 class WholeBatch:

@@ -102,6 +102,8 @@ class Trainer:
 
     def fit(self) -> None:
         progress, total, quiet = self.progress, self.total_steps, not self.world.is_main
+        for note in () if quiet else runtime.launcher_notes(progress.choices):
+            print(printable(note), file=sys.stderr)
         interval = 0.5 if sys.stderr.isatty() else 30
         bar = tqdm(total=total, initial=progress.step, unit="step", disable=quiet, mininterval=interval)
         between_validations = self.config.validate_every * self.batches.steps_per_epoch

@@ -8,9 +8,9 @@ import platform
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
+from typing import Any, Literal, NamedTuple, NotRequired, TypedDict, get_args
 
 import psutil
 import torch
@@ -60,7 +60,7 @@ def choose(config: TrainConfig, model: CertifiedModel, images_to_see: int) -> Ch
         device=device,
         precision=precision,
         compile=compile_,
-        threads=wish.threads or _threads(),
+        threads=threads_of(config),
         kernel=wish.kernel and device == "cpu",
     )
 
@@ -95,8 +95,20 @@ def best_precision(device: str) -> Precision:
     return "bf16" if device == "cpu" and torch.cpu._is_avx512_bf16_supported() else "fp32"
 
 
-def _threads() -> int:
+def launcher_notes(choices: Choices) -> Iterator[str]:
+    """Say where a run departs from `accelerate launch`, which passes `no` whether or not it was asked to."""
+    taken, asked = choices["precision"], os.environ.get("ACCELERATE_MIXED_PRECISION")
+    if asked and taken != (asked_for := "fp32" if asked == "no" else asked):
+        remedy = f": runtime.precision={asked_for} changes that" * (asked_for in get_args(Precision))
+        yield f"Training in {taken}, although accelerate's mixed_precision is {asked!r}{remedy}."
+    if (backend := os.environ.get("ACCELERATE_DYNAMO_BACKEND", "no").lower()) != "no":
+        yield f"accelerate's dynamo_backend, {backend!r}, is not used: runtime.compile=true compiles a run."
+
+
+def threads_of(config: TrainConfig) -> int:
     """`accelerate launch` sets OMP_NUM_THREADS=1 unasked, which would leave all other cores idle."""
+    if config.runtime.threads:
+        return config.runtime.threads
     if "ACCELERATE_MIXED_PRECISION" not in os.environ or os.environ.get("OMP_NUM_THREADS") != "1":
         return torch.get_num_threads()
     cores = psutil.cpu_count(logical=False) or 1
@@ -127,12 +139,11 @@ def start(config: TrainConfig, choices: Choices, output: Path) -> Accelerator:
     on_cpu = choices["device"] == "cpu"
     if on_cpu and choices["precision"] == "fp16":
         raise InputError("fp16 needs a GPU; on a CPU set runtime.precision to bf16 or fp32")
-    if config.runtime.deterministic:  # cuBLAS reads it on first use
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     AcceleratorState._reset_state(True)  # else a second run in this process inherits the first's precision
     accelerator = Accelerator(
         cpu=on_cpu,
         mixed_precision="no" if choices["precision"] == "fp32" else choices["precision"],
+        dynamo_backend="no",  # the launcher's would compile the whole step again, and switch TF32 on
         log_with=list(config.log_with) or None,
         project_dir=output / "logs",
         kwargs_handlers=[DistributedDataParallelKwargs(gradient_as_bucket_view=True)],
@@ -178,6 +189,8 @@ def _put_back(mapping: MutableMapping[str, Any], saved: dict[str, Any]) -> None:
 
 @contextmanager
 def deterministic(enabled: bool) -> Iterator[None]:
+    if enabled:  # torch 2.9 refuses every product on CUDA without it, a teacher's too
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     if not enabled or torch.are_deterministic_algorithms_enabled():
         yield
         return
@@ -255,11 +268,9 @@ class CudaGraphed:
         if self._calls[kind] <= _EAGER_CALLS:
             return self._eagerly(inputs)
         if kind not in self._captures:
-            caller = torch.cuda.current_stream()
             try:
                 self._captures[kind] = self._capture(inputs)
             except RuntimeError as error:  # a capture computes nothing, so the call can be made again
-                torch.cuda.set_stream(caller)
                 self._has_failed = True
                 self._on_failure(error)
                 return self._function(*inputs)
@@ -281,9 +292,32 @@ class CudaGraphed:
     def _capture(self, inputs: Sequence[Tensor | None]) -> _Capture:
         graph, places = torch.cuda.CUDAGraph(), [None if each is None else each.clone() for each in inputs]
         # A tracker's or a progress bar's thread may touch CUDA meanwhile.
-        with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
+        with (
+            _undone_on_failure() as pool,
+            torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"),
+        ):
             output = self._function(*places)
         return _Capture(graph, places, output)
+
+
+@contextmanager
+def _undone_on_failure() -> Iterator[Any]:
+    """Give a memory pool for a capture, and put back what a failed one leaves behind.
+
+    Its stream stays current. Up to torch 2.11 the generator and the allocator also go on capturing, and the
+    next random draw raises.
+    """
+    device, stream = torch.cuda.current_device(), torch.cuda.current_stream()
+    generator, pool = torch.cuda.default_generators[device], torch.cuda.graph_pool_handle()
+    state = generator.clone_state()
+    try:
+        yield pool
+    except BaseException:
+        torch.cuda.set_stream(stream)
+        generator.graphsafe_set_state(state)
+        with suppress(RuntimeError):  # later versions have ended it themselves
+            torch._C._cuda_endAllocateToPool(device, pool)
+        raise
 
 
 def is_capturing(device: torch.device) -> bool:
