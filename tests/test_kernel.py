@@ -16,7 +16,11 @@ from timm_lipshift.training import kernel
 from timm_lipshift.training.kernel import product
 from timm_lipshift.training.loop import Trainer
 
-PRECISIONS = {torch.float32: "runtime.precision=fp32", torch.bfloat16: "runtime.precision=bf16"}
+PRECISIONS = {
+    torch.float32: "runtime.precision=fp32",
+    torch.bfloat16: "runtime.precision=bf16",
+    torch.int16: "runtime.precision=auto",
+}
 
 
 @pytest.fixture(params=PRECISIONS, ids=str)
@@ -45,6 +49,7 @@ def test_a_product_is_exact_on_small_whole_numbers(
     def whole(*shape, most=2):
         return torch.randint(-most, most + 1, shape).float()
 
+    stored = product.stored_as(dtype)
     sources = torch.arange(rows * terms).roll(3).view(rows, terms)
     sources[(sources >= positions * channels) | (sources % 50 == 49)] = -1
     # Quarters keep every comparison from a tie, where the gradient is a matter of choice.
@@ -58,19 +63,36 @@ def test_a_product_is_exact_on_small_whole_numbers(
             halves = (first.abs(), second) if activation == "abs" else (first.max(second), first.min(second))
             x = torch.cat(halves, 2)
         gathered = F.pad(x.flatten(1), (0, 1))[:, sources]
-        return (gathered @ matrix.T).to(dtype), gathered.mean((0, 1))
+        return (gathered @ matrix.T).to(stored), gathered.mean((0, 1))
 
     def fused(x, offset, matrix):
         planned = product.Product(sources, positions, channels, channels // 2, activation == "maxmin", dtype)
-        return planned(x.to(dtype), offset if activation else None, matrix)
+        return planned(x.to(stored), offset if activation else None, matrix)
 
     found = []
     for function in (plain, fused):
         leaves = [tensor.clone().requires_grad_() for tensor in given]
         out = function(*leaves)
-        torch.autograd.backward(out, (grad.to(dtype), mean_grad))
+        torch.autograd.backward(out, (grad.to(stored), mean_grad))
         found.append([*out, *(leaf.grad for leaf in leaves)])
-    torch.testing.assert_close(found[1], found[0], atol=1e-4, rtol=1e-6)
+    if dtype != torch.int16:
+        torch.testing.assert_close(found[1], found[0], atol=1e-4, rtol=1e-6)
+    for exact, rounded in zip(*found, strict=True):  # int16 rounds even whole numbers
+        assert exact is rounded is None or (rounded - exact).abs().max() <= 2e-3 * exact.abs().max() + 1e-2
+
+
+@pytest.mark.parametrize("value", [0.0, 1e-12, 3.0, 1e12, torch.nan, torch.inf])
+def test_int16_cannot_overflow_or_hide_a_nan(value):
+    if not kernel.is_available(torch.int16):
+        pytest.skip("needs AVX2, and a C compiler")
+    # Equal entries make every sum as large as the rows' lengths allow.
+    planned = product.Product(torch.arange(400 * 70).view(400, 70), 400, 70, 0, False, torch.int16)
+    x, matrix = torch.full((2, 400, 70), value), torch.ones(3, 70, requires_grad=True)
+    out, _ = planned(x, None, matrix)
+    out.sum().backward()
+    for found, terms in ((out, 70), (matrix.grad, 800)):
+        expected = torch.full_like(found, terms * value if value < torch.inf else torch.nan)
+        torch.testing.assert_close(found, expected, atol=0, rtol=1e-3, equal_nan=True)
 
 
 @pytest.mark.parametrize(
@@ -86,7 +108,7 @@ def test_a_whole_pass_matches_the_layers(build, dtype):
     plain = deepcopy(model)
     features, expected = kernel.fused_features(model, dtype)(x), plain.forward_features(x)
     torch.autograd.backward([(features**3).sum(), (expected**3).sum()])
-    rounding = 1 if dtype == torch.bfloat16 else 0.01
+    rounding = 0.01 if dtype == torch.float32 else 1
     torch.testing.assert_close(features, expected, atol=0.02 * rounding, rtol=0)
     torch.testing.assert_close(dict(model.named_buffers()), dict(plain.named_buffers()), atol=1e-3, rtol=0)
     grads = [
@@ -113,6 +135,8 @@ def test_a_run_uses_it_resumes_exactly_and_learns_as_without(tmp_path, monkeypat
     assert in_processes([tiny(tmp_path / "two", PRECISIONS[dtype], CALM)] * 2, tmp_path)[0] == [0, 0]
     for name, used in (("whole", True), ("eager", False), ("two", True)):
         assert results(tmp_path / name)["runtime"]["kernel"] == used
+        in_int16 = used and dtype == torch.int16 and kernel.fixed_point_pays()
+        assert results(tmp_path / name)["runtime"]["fixed_point"] == in_int16
         assert losses(tmp_path / name) == pytest.approx(losses(tmp_path / "whole"), rel=5e-3)
 
 

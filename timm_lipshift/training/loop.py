@@ -171,10 +171,12 @@ class Trainer:
                 self._augmented = torch.compile(augmented, dynamic=False)
         if choices.get("kernel"):
             applies = device == "cpu" and not choices["compile"]
-            fused = kernel.fused_features(objective.model, dtype) if applies else None
+            factors = torch.int16 if choices.get("fixed_point") else dtype
+            fused = kernel.fused_features(objective.model, factors) if applies else None
             choices["kernel"] = all(world.gather(fused is not None))
             if fused and choices["kernel"]:
                 objective.features = fused
+        choices["fixed_point"] = bool(choices.get("fixed_point") and choices.get("kernel"))
         # Loss scaling asks the host at each step, and DDP's buckets are not made for capture.
         can_capture = device == "cuda" and world.size == 1 and not self.accelerator.scaler
         choices["graph"] = self.config.runtime.graph and can_capture

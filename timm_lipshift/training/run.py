@@ -274,6 +274,7 @@ def _summary(trainer: Trainer) -> list[str]:
     parameters = sum(weight.numel() for weight in trainer.model.parameters())
     head = {"kept": ", its own head", "new": ", a new head"}[origin["head"]] if origin else ""
     manner = "compiled" if choices["compile"] else "C kernel" if choices.get("kernel") else "eager"
+    manner += " with int16 products" * choices.get("fixed_point", False)
     manner += ", CUDA graph" * choices.get("graph", False)
     form = " in its compact form" * (config.model.form == "compact")
     return [

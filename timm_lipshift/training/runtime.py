@@ -23,6 +23,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from ..errors import InputError
 from ..models import CertifiedModel
 from .config import TrainConfig
+from .kernel import fixed_point_pays
 
 Precision = Literal["fp32", "bf16", "fp16"]
 
@@ -42,6 +43,7 @@ class Choices(TypedDict):
     compile: bool
     threads: int
     kernel: NotRequired[bool]
+    fixed_point: NotRequired[bool]
     graph: NotRequired[bool]
 
 
@@ -62,6 +64,7 @@ def choose(config: TrainConfig, model: CertifiedModel, images_to_see: int) -> Ch
         compile=compile_,
         threads=threads_of(config),
         kernel=wish.kernel and device == "cpu",
+        fixed_point=(wish.precision, precision) == ("auto", "fp32") and fixed_point_pays(),
     )
 
 

@@ -1,6 +1,6 @@
 """A faster training pass for chains of shifts, matrices, batch centring and folds, on CPUs with bfloat16."""
 
-from .product import is_available
+from .product import fixed_point_pays, is_available
 from .trunk import fused_features
 
-__all__ = ["fused_features", "is_available"]
+__all__ = ["fixed_point_pays", "fused_features", "is_available"]

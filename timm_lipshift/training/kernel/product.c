@@ -3,7 +3,7 @@
 
 #include <omp.h>
 
-#include "numbers.h"
+#include "factors.h"
 
 typedef struct {
     int64_t images, positions, channels;  // of x
@@ -16,10 +16,8 @@ typedef struct {
     number *scratch;                        // zeros: padding is never written
 } Unit;
 
-INLINE int64_t up(int64_t n, int64_t step) { return (n + step - 1) / step * step; }
 INLINE int64_t groups_of(int64_t terms) { return (terms + GROUP - 1) / GROUP; }
 INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
-INLINE uint32_t first(int64_t n) { return n <= 0 ? 0 : n >= 32 ? ~0u : (1u << n) - 1; }
 
 INLINE void add_to(float *at, mask lanes, vector values) {
     store_floats(at, lanes, load_floats(at, lanes) + values);
@@ -75,13 +73,33 @@ static void gather(const Unit *u, const number *x, const float *offset, int64_t 
     }
 }
 
-// Lay a matrix out for `block`: panels of PANEL columns, in which the rows of each group are interleaved.
-static void pack(const number *matrix, int64_t rows, int64_t columns, int64_t stride, group *out) {
-    const int64_t groups = groups_of(rows);
-    for (int64_t r = 0; r < rows; r += GROUP)
-        for (int64_t c = 0; c < columns; c += LANES)
-            INTRINSIC(storeu_ps)(out + (c / PANEL * groups + r / GROUP) * PANEL + c % PANEL,
-                             interleaved(matrix + r * stride + c, stride, rows - r, first(columns - c)));
+// Factors in rows, each of which stands for so many `unit`s.
+typedef struct {
+    const factor *at;
+    int64_t rows, columns, stride;
+    float unit;
+} Matrix;
+
+INLINE Matrix matrix_of(const number *numbers, int64_t rows, int64_t columns, int64_t stride, number *room) {
+    Matrix m = {0, rows, columns, stride, 1};
+    m.at = factors(numbers, rows, columns, &m.stride, (factor *)room, &m.unit);
+    return m;
+}
+
+// The groups of row `k` and column `c` of a matrix lie at `at + c / PANEL * panel + k * step + c % PANEL`.
+typedef struct {
+    const group *at;
+    int64_t panel, step;
+} Panels;
+
+// Lay a matrix out for `block`, with the rows of each group interleaved: panel by panel, or else row by row.
+static Panels pack(Matrix m, group *out, int by_panel) {
+    const Panels p = by_panel ? (Panels){out, PANEL * groups_of(m.rows), PANEL} : (Panels){out, PANEL, m.stride};
+    for (int64_t r = 0; r < m.rows; r += GROUP)
+        for (int64_t c = 0; c < m.columns; c += LANES)
+            INTRINSIC(storeu_ps)(out + c / PANEL * p.panel + r / GROUP * p.step + c % PANEL,
+                                 interleaved(m.at + r * m.stride + c, m.stride, m.rows - r, first(m.columns - c)));
+    return p;
 }
 
 // Add the products of HEIGHT rows of `a` with one panel, or its first half.
@@ -101,18 +119,21 @@ INLINE void block(const group *a, int64_t down, int64_t along, const group *pane
 #define EACH_SUM \
     _Pragma("GCC unroll 8") for (int r = 0; r < HEIGHT; r++) _Pragma("GCC unroll 2") for (int v = 0; v < 2; v++)
 
-// out = a @ packed + start
-static void multiply(const number *a, int64_t rows, int64_t terms, int64_t stride, const group *packed,
-                     int64_t columns, const float *start, number *out, int64_t out_stride) {
-    const int64_t groups = groups_of(terms);
+// out = a @ b + start, where `packed` holds b
+static void multiply(Matrix a, Matrix b, const group *packed, const float *start, number *out, int64_t out_stride) {
+    const int64_t groups = groups_of(a.columns), rows = a.rows, columns = b.columns, stride = a.stride;
+    const float unit = a.unit * b.unit;
     for (int64_t c = 0; c < columns; c += PANEL) {
         const uint32_t lanes = first(columns - c);
+        vector starts[2];
+        for (int v = 0; v < 2; v++) starts[v] = start ? load_floats(start + c + LANES * v, lanes >> LANES * v) : ZERO;
         for (int64_t top = 0; top < rows; top += HEIGHT) {
             vector sums[HEIGHT][2];
-            EACH_SUM sums[r][v] = start ? load_floats(start + c + LANES * v, lanes >> LANES * v) : ZERO;
-            const group *left = (const group *)(a + top * stride);
+            EACH_SUM sums[r][v] = sum_from(starts[v]);
+            const group *left = (const group *)(a.at + top * stride);
             if (lanes >> LANES) block(left, stride / GROUP, 1, packed + c * groups, PANEL, groups, 2, sums);
             else block(left, stride / GROUP, 1, packed + c * groups, PANEL, groups, 1, sums);
+            EACH_SUM sums[r][v] = value_of(sums[r][v], unit, starts[v]);
 #pragma GCC unroll 8
             for (int r = 0; r < HEIGHT; r++)
                 store_two(out + (top + r) * out_stride + c, top + r < rows ? lanes : 0, sums[r][0], sums[r][1]);
@@ -120,22 +141,17 @@ static void multiply(const number *a, int64_t rows, int64_t terms, int64_t strid
     }
 }
 
-// The groups of row `k` and column `c` of a matrix lie at `at + c / PANEL * panel + k * step + c % PANEL`.
-typedef struct {
-    const group *at;
-    int64_t panel, step;
-} Panels;
-
 // Where a group is one number, the rows serve as they are.
-INLINE Panels panels_of(const number *matrix, int64_t rows, int64_t columns, int64_t stride, number *room) {
-    if (GROUP == 1) return (Panels){(const group *)matrix, PANEL, stride};
-    pack(matrix, rows, columns, stride, (group *)room);
-    return (Panels){(const group *)room, PANEL * groups_of(rows), PANEL};
+INLINE Panels panels_of(Matrix m, number *room, int by_panel) {
+    return GROUP == 1 ? (Panels){(const group *)m.at, PANEL, m.stride} : pack(m, (group *)room, by_panel);
 }
 
-// out += left.T @ right. `out` is padded to multiples of 32, which a last block of rows may overhang.
-static void accumulate(Panels left, int64_t rows, Panels right, int64_t columns, int64_t groups, float *out) {
-    const int64_t stride = up(columns, 32);
+// out += tall.T @ wide. `out` is padded to multiples of 32, which a last block of rows may overhang.
+static void accumulate(Matrix tall, number *left_room, Matrix wide, number *right_room, float *out) {
+    // A block's rows must lie side by side, also where they belong to two panels.
+    const Panels left = panels_of(tall, left_room, PANEL % HEIGHT == 0), right = panels_of(wide, right_room, 1);
+    const int64_t rows = tall.columns, columns = wide.columns, groups = groups_of(tall.rows), stride = up(columns, 32);
+    const float unit = tall.unit * wide.unit;
     for (int64_t c = 0; c < columns; c += PANEL)
         for (int64_t top = 0; top < rows; top += HEIGHT) {
             vector sums[HEIGHT][2];
@@ -145,7 +161,7 @@ static void accumulate(Panels left, int64_t rows, Panels right, int64_t columns,
             if (columns - c > LANES) block(a, 1, left.step, b, right.step, groups, 2, sums);
             else block(a, 1, left.step, b, right.step, groups, 1, sums);
             EACH_SUM if (32 % HEIGHT == 0 || top + r < rows)
-                add_to(out + (top + r) * stride + c + LANES * v, ALL, sums[r][v]);
+                add_to(out + (top + r) * stride + c + LANES * v, ALL, value_of(sums[r][v], unit, ZERO));
         }
 }
 
@@ -159,33 +175,38 @@ INLINE number *take(number **scratch, int64_t count) {
 // An upper limit on what either pass takes.
 int64_t room(const Unit *u) {
     const int64_t rows = up(u->slice * u->rows, HEIGHT);
-    return 2 * up(u->positions * u->channels, 32) + rows * (3 * u->stride + 2 * up(u->outputs, 32) + 32);
+    return 2 * up(u->positions * u->channels, 32) + rows * (4 * u->stride + 3 * (up(u->outputs, 32) + 32));
 }
 
-// `transposed` is [terms, outputs]. `sums` is [threads, stride], and gains the sum of the gathered rows.
-void forward(const Unit *u, const number *x, const float *offset, const number *transposed, group *packed, number *out,
-             float *sums) {
-    pack(transposed, u->terms, u->outputs, u->outputs, packed);
+// `transposed` is [terms, outputs]. `rounded` and `packed` are room for it.
+// `sums` is [threads, stride], and gains the sum of the gathered rows.
+void forward(const Unit *u, const number *x, const float *offset, const number *transposed, number *rounded,
+             group *packed, number *out, float *sums) {
+    const Matrix weights = matrix_of(transposed, u->terms, u->outputs, u->outputs, rounded);
+    pack(weights, packed, 1);
 #pragma omp parallel for num_threads(u->threads) schedule(static)
     for (int64_t n = 0; n < u->images; n += u->slice) {
         const int64_t thread = omp_get_thread_num(), images = least(u->slice, u->images - n), rows = images * u->rows;
         number *scratch = u->scratch + thread * u->room, *image = take(&scratch, u->positions * u->channels);
-        gather(u, x + n * u->positions * u->channels, offset, images, image, scratch);
+        number *gathered = take(&scratch, up(u->slice * u->rows, HEIGHT) * u->stride);
+        gather(u, x + n * u->positions * u->channels, offset, images, image, gathered);
         for (int64_t c = 0; c < u->terms; c += LANES) {
             vector sum = ZERO;
-            for (int64_t r = 0; r < rows; r++) sum += load(scratch + r * u->stride + c, ALL);
+            for (int64_t r = 0; r < rows; r++) sum += load(gathered + r * u->stride + c, ALL);
             add_to(sums + thread * u->stride + c, ALL, sum);
         }
-        multiply(scratch, rows, u->terms, u->stride, packed, u->outputs, 0, out + n * u->rows * u->outputs, u->outputs);
+        multiply(matrix_of(gathered, rows, u->terms, u->stride, scratch), weights, packed, 0,
+                 out + n * u->rows * u->outputs, u->outputs);
     }
 }
 
 // `row_grad` adds to the gradient of each gathered row. The last two arguments have one part for each thread.
-void backward(const Unit *u, const number *x, const float *offset, const number *matrix, group *packed, const number *grad,
-              const float *row_grad, number *x_grad, float *offset_grad, float *matrix_grad) {
+void backward(const Unit *u, const number *x, const float *offset, const number *matrix, number *rounded, group *packed,
+              const number *grad, const float *row_grad, number *x_grad, float *offset_grad, float *matrix_grad) {
     const int64_t size = u->positions * u->channels, most = up(u->slice * u->rows, HEIGHT);
     const int64_t padded = up(u->outputs, 32), grad_stride = padded + 32;
-    pack(matrix, u->outputs, u->terms, u->terms, packed);
+    const Matrix weights = matrix_of(matrix, u->outputs, u->terms, u->terms, rounded);
+    pack(weights, packed, 1);
 #pragma omp parallel for num_threads(u->threads) schedule(static)
     for (int64_t n = 0; n < u->images; n += u->slice) {
         const int64_t thread = omp_get_thread_num(), images = least(u->slice, u->images - n), rows = images * u->rows;
@@ -193,16 +214,16 @@ void backward(const Unit *u, const number *x, const float *offset, const number 
         number *image = take(&scratch, size), *image_grad = take(&scratch, size);
         number *gathered = take(&scratch, most * u->stride), *gathered_grad = take(&scratch, most * u->stride);
         number *grads = take(&scratch, most * grad_stride);
-        number *left = take(&scratch, most * padded), *right = take(&scratch, most * u->stride);
+        number *left = take(&scratch, most * grad_stride), *right = take(&scratch, most * u->stride);
 
         gather(u, x + n * size, offset, images, image, gathered);
         for (int64_t r = 0; r < rows; r++)
             memcpy(grads + r * grad_stride, grad + (n * u->rows + r) * u->outputs, sizeof(number) * u->outputs);
-        accumulate(panels_of(grads, rows, u->outputs, grad_stride, left), u->outputs,
-                   panels_of(gathered, rows, u->terms, u->stride, right), u->terms, groups_of(rows),
+        const Matrix pulled = matrix_of(grads, rows, u->outputs, grad_stride, take(&scratch, most * grad_stride));
+        accumulate(pulled, left, matrix_of(gathered, rows, u->terms, u->stride, scratch), right,
                    matrix_grad + thread * padded * up(u->terms, 32));
         if (!x_grad) continue;
-        multiply(grads, rows, u->outputs, grad_stride, packed, u->terms, row_grad, gathered_grad, u->stride);
+        multiply(pulled, weights, packed, row_grad, gathered_grad, u->stride);
         for (int64_t i = 0; i < images; i++) {
             move(u, gathered_grad + i * u->rows * u->stride, image_grad, 1);
             if (offset) activate(u, x + (n + i) * size, offset, image_grad, image, offset_grad + thread * u->channels);

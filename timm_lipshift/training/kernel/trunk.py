@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ...layers import BatchCenter, ChannelCenter, MaxMin, PartialAbs, PatchConv, Shift, fused
 from ...layers.integrity import is_built_in
 from ...models import CertifiedModel
-from .product import Product, is_available
+from .product import Product, is_available, stored_as
 
 # The layers of a unit, in order. All but the matrix are optional.
 _ORDER: dict[str, tuple[type, ...]] = {
@@ -76,7 +76,7 @@ def fused_features(model: CertifiedModel, dtype: torch.dtype) -> Callable[[Tenso
 
     def features(images: Tensor) -> Tensor:
         with torch.autocast("cpu", enabled=False):
-            x, offset = model.stem(images).permute(0, 2, 3, 1).flatten(1, 2).to(dtype), None
+            x, offset = model.stem(images).permute(0, 2, 3, 1).flatten(1, 2).to(stored_as(dtype)), None
             for unit, product in zip(units, products, strict=True):
                 matrix = unit.matrix()
                 x, mean_row = product(x, offset, matrix)

@@ -6,6 +6,9 @@
 
 #define INLINE static inline __attribute__((always_inline))
 
+INLINE int64_t up(int64_t n, int64_t step) { return (n + step - 1) / step * step; }
+INLINE uint32_t first(int64_t n) { return n <= 0 ? 0 : n >= 32 ? ~0u : (1u << n) - 1; }
+
 #ifdef __AVX512F__
 
 #define LANES 16
