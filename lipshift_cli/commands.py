@@ -41,7 +41,7 @@ def train(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--resume", action="store_true", help="continue the run in --output")
     parser.add_argument("--push-to-hub", metavar="REPO", help="upload the result to the Hugging Face Hub")
-    parser.add_argument("--private", action="store_true", help="with --push-to-hub: a private repo")
+    _add_visibility(parser)
     parser.add_argument("overrides", metavar="key=value", nargs="*", help="for example optimizer.lr=1e-3")
 
 
@@ -56,6 +56,7 @@ def certify(parser: ArgumentParser) -> None:
     )
     _add_original_pixels(parser)
     parser.add_argument("--output", metavar="FILE", type=Path, help="a .json certificate, or a .csv table")
+    parser.add_argument("--overwrite", action="store_true", help="replace another model's results in FILE")
 
 
 def verify(parser: ArgumentParser) -> None:
@@ -123,9 +124,7 @@ def push(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--all", metavar="NAMESPACE", help="push every shipped checkpoint, each to NAMESPACE/<name>.<tag>"
     )
-    parser.add_argument(
-        "--private", action="store_true", help="create a private repo, and refuse a public one"
-    )
+    _add_visibility(parser)
 
 
 def export(parser: ArgumentParser) -> None:
@@ -246,7 +245,15 @@ def _add_labels(parser: ArgumentParser, dest: str = "labels") -> None:
     )
 
 
+def _add_visibility(parser: ArgumentParser) -> None:
+    choice = parser.add_mutually_exclusive_group()
+    choice.add_argument("--public", action="store_true", help="create a public repo (default: a private one)")
+    choice.add_argument("--private", action="store_true", help="refuse a repo that exists and is public")
+
+
 def _add_original_pixels(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "--original-pixels", action="store_true", help="take --eps in each file's decoded pixels, unresized"
+        "--original-pixels",
+        action="store_true",
+        help="compare --eps only with the radius in each file's own pixels",
     )

@@ -12,7 +12,7 @@ from PIL import Image
 from scipy.stats import binomtest
 
 from timm_lipshift import InputError, LipShiFTv2
-from timm_lipshift.audit import Certification, read_certificate, verify, write_certificate
+from timm_lipshift.audit import Certification, Predictor, read_certificate, verify, write_certificate
 from timm_lipshift.audit.figures import bound_text, interval_text, radius_text, share_text
 from timm_lipshift.audit.metrics import confidence_interval
 from timm_lipshift.cli import main
@@ -170,8 +170,8 @@ def test_one_unlabelled_image_of_another_size(tmp_path, capsys):
 def test_a_tie_has_no_label(model, tmp_path):
     model.head.fc.weight.data[:], model.head.fc.bias.data[:] = 1, 0
     export_model(model, "model", CLASSES)
-    assert main(["certify", "model", "photos", "--output", "c.json"]) == main(["verify", "c.json"]) == 0
-    assert {row["label"] for row in json.loads((tmp_path / "c.json").read_text())["results"]} == {None}
+    assert main(["certify", "model", "photos", "--output", "t.json"]) == main(["verify", "t.json"]) == 0
+    assert {row["label"] for row in json.loads((tmp_path / "t.json").read_text())["results"]} == {None}
 
 
 def test_csv_keeps_names_as_text(tmp_path):
@@ -227,18 +227,81 @@ def test_an_honest_near_tie_in_a_large_image_passes(model, margin):
     model.head.fc.bias.data = torch.tensor([2 * margin, 0, -9])
     export_model(model, "model", CLASSES)
     np.savez("grey.npz", image=np.full((1, 256, 256, 3), 0.5))
-    assert main(["certify", "model", "grey.npz", "--output", "c.json"]) == main(["verify", "c.json"]) == 0
+    assert main(["certify", "model", "grey.npz", "--output", "g.json"]) == main(["verify", "g.json"]) == 0
 
 
 @pytest.mark.parametrize(("side", "is_weaker"), [(2, True), (32, False)])
-def test_a_radius_that_shrinks_below_eps_in_the_file_is_pointed_out(tmp_path, capsys, side, is_weaker):
+def test_certified_needs_both_radii_and_a_stored_file_keeps_its_rule(tmp_path, capsys, side, is_weaker):
     Image.new("RGB", (side, side), (10, 200, 90)).save("flat.png")
-    assert main(["certify", "model", "flat.png", "--json"]) == 0
-    eps = json.loads(capsys.readouterr().out)["results"][0]["radius"] / 2
-    assert main(["certify", "model", "flat.png", "--eps", str(eps), "--output", "flat.json"]) == 0
+    answer = Predictor("model")("flat.png")
+    low, high = sorted((answer.radius, answer.original_radius))
+    assert (low == answer.original_radius) == is_weaker
+    for eps, expected in ((low * 0.9, True), ((low + high) / 2, False)):
+        assert main(["certify", "model", "flat.png", "--eps", str(eps), "--output", "flat.json"]) == 0
+        found, answer = verify("flat.json"), Predictor("model", eps)("flat.png")
+        assert found.results[0].certified == found.summary.certified == expected
+        assert (answer.certified, answer.abstained) == (expected, not expected)
+
+    stored = json.loads((tmp_path / "flat.json").read_text())
+    del stored["threat_model"]["eps_in"]
+    stored["results"][0]["certified"], stored["summary"]["certified"] = is_weaker, float(is_weaker)
+    (tmp_path / "flat.json").write_text(json.dumps(stored))
+    capsys.readouterr()
     assert main(["verify", "flat.json"]) == main(["report", "flat.json"]) == 0
-    texts = (*capsys.readouterr(), (tmp_path / "report.html").read_text(encoding="utf-8"))
-    assert ["1 image(s) are certified only as" in text for text in texts] == [is_weaker] * 3
+    texts = (capsys.readouterr().out, (tmp_path / "report.html").read_text(encoding="utf-8"))
+    assert ["1 image(s) are certified only as" in text for text in texts] == [is_weaker] * 2
+
+
+@pytest.mark.parametrize("name", ["c.json", "c.csv"])
+def test_another_models_results_are_replaced_only_when_asked(tmp_path, capsys, name):
+    make_model("other")
+    assert main(["certify", "model", "photos", "--output", name]) == 0
+    assert main(["certify", "model", "photos", "--output", name, "--limit", "3"]) == 0
+    before = (tmp_path / name).read_bytes()
+    assert main(["certify", "other", "photos", "--output", name]) == 2
+    assert "--overwrite" in capsys.readouterr().err and (tmp_path / name).read_bytes() == before
+    assert main(["certify", "other", "photos", "--output", name, "--overwrite"]) == 0
+    assert (tmp_path / name).read_bytes() != before
+
+
+@pytest.mark.parametrize("limit", [[], ["--limit", "12"]])
+def test_a_skipped_file_that_is_mended_or_gone_is_mentioned(tmp_path, capsys, limit):
+    (broken := tmp_path / "photos" / CLASSES[2] / "00.png").write_bytes(b"not an image")
+    assert main(["certify", "model", "photos", "--output", "c.json", "--skip-corrupt", *limit]) == 0
+    assert read_certificate("c.json").data.skipped
+    Image.new("RGB", (8, 8)).save(broken)
+    assert main(["verify", "c.json"]) == 0
+    assert "can be read here, and are not certified: naïve 猫/00.png" in capsys.readouterr().out
+    if not limit:
+        broken.unlink()
+        assert main(["verify", "c.json"]) == 0 and "are not in the data" in capsys.readouterr().out
+
+
+def test_a_certificate_holds_no_absolute_path_and_moves_with_its_folder(tmp_path, monkeypatch):
+    (home := tmp_path / "home").mkdir()
+    shutil.move("model", home), shutil.move("photos", home / "digits")
+    (home / "tables").mkdir()
+    with (home / "tables/t.csv").open("w", encoding="utf-8", newline="") as file:
+        rows = [(path, path.parent.name) for path in home.glob("digits/*/*.png")]
+        csv.writer(file).writerows([("file", "label"), *rows])
+    commands = {
+        "plain.json": ["home/digits"],
+        "out/labels.json": ["home/digits", "--labels", "home/tables/t.csv:label"],
+        "table.json": ["home/tables/t.csv"],
+    }
+    for name, data in commands.items():
+        assert main(["certify", "home/model", *data, "--output", f"home/{name}"]) == 0
+        assert str(tmp_path) not in (home / name).read_text()
+    monkeypatch.chdir(home / "model")
+    assert all(verify(home / name).summary.images == 12 for name in commands)
+    monkeypatch.chdir(tmp_path)
+    assert verify(home.rename("sent") / "plain.json").data.source == str(tmp_path / "sent/digits")
+
+
+def test_a_folder_named_as_a_set_is_not_passed_over(capsys):
+    shutil.move("photos", "digits")
+    assert main(["certify", "model", "digits"]) == 2 and "./digits" in capsys.readouterr().err
+    assert main(["certify", "model", "./digits", "--output", "c.json"]) == main(["verify", "c.json"]) == 0
 
 
 def test_a_model_object_is_certified_as_it_was_when_given(model, tmp_path):
@@ -250,7 +313,8 @@ def test_a_model_object_is_certified_as_it_was_when_given(model, tmp_path):
 
     by_hand = LipShiFTv2(num_classes=3, img_size=8, widths=(8,), depths=(1,))
     for changed in (loaded, by_hand):
-        write_certificate(Certification(changed, next(tmp_path.glob("photos/*/0.png"))), "new.json")
+        certification = Certification(changed, next(tmp_path.glob("photos/*/0.png")))
+        write_certificate(certification, "new.json", overwrite=True)
         with pytest.raises(InputError, match="--model"):
             verify("new.json")
         export_model(changed, "saved", class_names(changed))

@@ -52,15 +52,15 @@ def test_training_images_are_pointed_out_by_the_command_and_the_report(home, tmp
     assert "training images" not in page.read_text(encoding="utf-8")
 
 
-def test_a_copy_of_the_data_may_hold_training_images(home, tmp_path, capsys):
-    found, said = certify(capsys, home / "run", shutil.copy(home / "set.npz", tmp_path))
-    assert found["images"] == 40 and "If these include training images" in said
-
-
-def test_grown_data_and_other_weights(home, tmp_path, capsys):
+def test_without_fingerprints_the_runs_records_are_the_only_guide(home, tmp_path, capsys):
     run, data = shutil.copytree(home / "run", tmp_path / "run"), tmp_path / "set.npz"
+    (run / "model/seen-images.npz").unlink()
     save(data, 60)
+    found, said = certify(capsys, run, data)
+    assert found["images"] == 60 and "If these include training images" in said
     (run / "results.json").write_text(json.dumps(results(run) | {"data_path": str(data)}))
-    assert "12 images are held out now, and 8 were" in certify(capsys, run, data)[1]
+    said = certify(capsys, run, data)[1]
+    assert "12 images are held out now, and 8 were" in said and "could not be checked" in said
+    assert main(["calibrate", str(run), str(data), "--target", "0.1"]) == 2
     (run / "results.json").write_text(json.dumps(results(run) | {"weights_sha256": "0" * 64}))
     assert certify(capsys, run, data)[0]["eps"] == 36 / 255

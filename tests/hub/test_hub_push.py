@@ -67,7 +67,7 @@ def test_one_commit_gives_the_same_model_in_timm_and_transformers(hub, family, t
     assert main(["push", str(tmp_path / "export"), REPO]) == 0
     assert capsys.readouterr().out == f"{hub.url}/{REPO}\n"
     repo = hub.repos[REPO]
-    assert (repo.pushes, set(repo.files), repo.private) == (1, FILES, False)
+    assert (repo.pushes, set(repo.files), repo.private) == (1, FILES, True)
     assert_same_model(timm.create_model(f"hf-hub:{REPO}", pretrained=True), model, ODD_NAMES)
     assert_pipeline_agrees(REPO, model, ODD_NAMES)
 
@@ -138,6 +138,28 @@ def test_a_pickle_goes_up_as_safetensors_and_stale_weights_go(hub, folder):
     push_model(folder, REPO)
     assert set(hub.repos[REPO].files) == {*FILES, "LICENSE"}
     assert_same_model(open_model(f"hf-hub:{REPO}"), model)
+
+
+def test_a_new_repo_is_private_unless_asked_and_an_existing_one_stays_as_it_is(hub, folder, capsys):
+    for name, flags in (("alice/closed", []), ("alice/open", ["--public"])):
+        assert main(["push", str(folder), name, *flags]) == main(["push", str(folder), name]) == 0
+        assert (hub.repos[name].private, hub.repos[name].pushes) == (not flags, 2)
+    capsys.readouterr()
+    fails(capsys, ["push", folder, "alice/closed", "--public"], 2, "exists and is private")
+    assert hub.repos["alice/closed"].private and hub.repos["alice/closed"].pushes == 2
+
+
+@pytest.mark.parametrize(
+    ("licence", "expected"),
+    [("MIT", ("mit", None)), ("openrail++", ("openrail++", None)), ("Acme EULA 2", ("other", "acme-eula-2"))],
+)
+def test_a_licence_off_the_hubs_list_is_named_under_other(hub, folder, licence, expected):
+    config = json.loads((folder / "config.json").read_text())
+    config["pretrained_cfg"]["license"] = licence
+    (folder / "config.json").write_text(json.dumps(config))
+    push_model(folder, REPO)
+    data = ModelCard(card_of(hub)).data
+    assert (data.license, data.license_name) == expected
 
 
 def test_private_stays_private_and_never_reaches_a_public_repo(hub, folder, capsys, monkeypatch):
@@ -251,6 +273,7 @@ def test_an_export_carries_no_old_names_and_no_paths(stand_ins, tmp_path):
     model = records.open_packaged(NANO)
     model.pretrained_cfg.update(label_descriptions={"airplane": "flies"}, notes=(str(tmp_path),))
     new = tuple("abcdefghij")
+    model.head.fc.bias.data += 1
     for classes, expected in ((new, new), (None, tuple("0123456789"))):
         export_model(model, tmp_path / "export", classes)
         config = (tmp_path / "export/config.json").read_text()

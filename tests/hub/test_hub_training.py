@@ -22,7 +22,9 @@ def train(output, *arguments):
 
 def test_a_run_is_pushed_with_its_own_figures_and_settings(hub, tmp_path):
     run = tmp_path / "run"
-    assert train(run, "--private") == 0
+    assert train(run) == 0
+    assert (run / "model/seen-images.npz").exists()
+    assert set(hub.repos[REPO].files) == {"README.md", "config.json", "model.safetensors"}
     assert hub.repos[REPO].private and hub.repos[REPO].pushes == 1
     assert_same_model(open_model(f"hf-hub:{REPO}"), load_model(run / "model"))
     card, results = (
@@ -44,8 +46,9 @@ def test_a_refused_token_stops_the_run_before_it_trains(hub, tmp_path, monkeypat
 
 def test_a_failed_upload_keeps_the_export_for_a_later_push(hub, tmp_path, capsys):
     hub.broken = "commit"
-    assert train(tmp_path / "run") != 0
-    assert "server error 500" in capsys.readouterr().err
+    assert train(tmp_path / "run", "--public") != 0
+    said = capsys.readouterr().err
+    assert "server error 500" in said and f"{REPO} --public" in said and not hub.repos[REPO].private
     hub.broken = None
     assert main(["push", str(tmp_path / "run"), REPO]) == 0
     assert b"model-index" in hub.repos[REPO].files["README.md"]

@@ -27,6 +27,7 @@ from ..models.pixels import converted
 from .adversarial import attack_names, autoattack_l2, minimum_norm_l2, require_autoattack
 from .inputs import ImageMap, Input, Inputs
 from .metrics import confidence_interval, vra
+from .records import counted_radius
 
 _CHUNK = 100
 EPS_OVERSHOOT = 1 + 1e-5
@@ -46,6 +47,7 @@ class AttackedImage:
     """The distance to the nearest adversarial example found."""
     broken: str | None = None
     """The file that holds an adversarial example inside the radius."""
+    original_radius: float = 0.0
 
 
 @dataclass
@@ -81,6 +83,8 @@ class Attack:
             AttackedImage(item.name, int(label[i]), bool(correct[i]), float(radius[i]), bool(correct[i]))
             for i, item in enumerate(batch)
         ]
+        for image, item in zip(images, batch, strict=True):
+            image.original_radius = item.image_map.original_radius(image.radius)
         # Each path answers for its own arithmetic.
         for exact in (True, False):
             before = self.model.certify(x, exact=exact)
@@ -107,7 +111,7 @@ class Attack:
     def _summary(self, labelled: bool) -> dict[str, Any]:
         images, count = self.images, len(self.images)
         correct = np.array([image.correct for image in images])
-        radii = np.array([image.radius for image in images])
+        radii = np.array([counted_radius(image.radius, image.original_radius) for image in images])
         robust = sum(image.robust for image in images)
         ratios = torch.tensor([image.radius / image.upper_limit for image in images if image.upper_limit])
         distances = [image.upper_limit for image in images if image.upper_limit]

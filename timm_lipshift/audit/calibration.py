@@ -116,7 +116,7 @@ class Flagged(NamedTuple):
 
 
 class Calibration:
-    """One pass over labelled images that the model has not been trained on. Read `table`, then call `rule`.
+    """One pass over labelled images, less those that the model saw. Read `table`, then call `rule`.
 
     The check for unfamiliar images is fitted to `like`, or else to the training images. Its `false_alarms`
     are counted on `data`, and its `hits` on `unlike`, or else on crops of two photographs. An image that it
@@ -136,7 +136,7 @@ class Calibration:
         unlike: str | Path | None = None,
     ) -> None:
         self.certification = certification = Certification(
-            model, data, split=split, limit=limit, skip_corrupt=skip_corrupt, labels=labels
+            model, data, split=split, limit=limit, skip_corrupt=skip_corrupt, labels=labels, unseen=True
         )
         self.model, inputs = certification.model, certification.inputs
         _require_held_out(certification, data)
@@ -150,7 +150,9 @@ class Calibration:
         self.novelty: NoveltyCheck | None = None
         self.why_no_check = "the training images were not found. Name them with --like"
         if familiar is not None:
-            self._fit(familiar, {image.sha256 for image in images}, are_training_images=not like)
+            self._fit(
+                familiar, {image.sha256 for image in images}, are_training_images=not (like or inputs.seen)
+            )
         flags, self.hits = [False] * len(images), Flagged(0, 0)
         if self.novelty:
             score = NoveltyScore(self.novelty, inputs.size)
@@ -165,7 +167,7 @@ class Calibration:
         """Give the rule for a `target` accuracy, or raise `CheckFailedError`; or that for a `threshold`."""
         if target is not None and threshold is None and 0 < target < 1:
             inputs = self.certification.inputs
-            if inputs.samples.split == HELD_OUT and (caveat := inputs.caveat()):
+            if inputs.samples.split == HELD_OUT and (caveat := inputs.doubt()):
                 raise InputError(f"No accuracy can be guaranteed. {caveat}")
             row = row_for(target, self.table)
         elif target is None and threshold is not None and 0 <= threshold < math.inf:
@@ -206,7 +208,8 @@ def _require_held_out(certification: Certification, data: str | Path) -> None:
     samples, run = certification.inputs.samples, certification.run
     if not samples.labelled:
         raise InputError(f"{data} has no labels, so nothing says which answers are right")
-    if samples.split == "train" or (samples.split == UNSPLIT and run and run.was_on(data)):
+    is_own = samples.split == UNSPLIT and run and run.was_on(data)
+    if samples.split == "train" or (is_own and not certification.inputs.seen):
         raise InputError(f"Split '{samples.split}' holds training images. {_USE_OTHERS}")
 
 

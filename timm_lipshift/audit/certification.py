@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
+from itertools import islice
 from pathlib import Path
 from typing import TextIO
 
@@ -25,6 +26,7 @@ from ..networks import CertifiableNetwork
 from ..networks.sources import open_stored
 from .inputs import Inputs
 from .metrics import Tally, batch_size_for
+from .places import Places
 from .records import (
     IN_MEMORY,
     KIND,
@@ -37,6 +39,7 @@ from .records import (
     ModelRecord,
     Record,
     ThreatModel,
+    counted_radius,
 )
 from .results import default_eps, run_of
 
@@ -49,7 +52,8 @@ class Certification:
 
     The first of `radii` is the main one. For a run's model, the radius and the split default to the run's.
     A model object is copied, so that it may go on training. Without `slack`, figures are as proven here.
-    With `original_pixels`, radii are in each file's own pixels, and not in those that the model sees.
+    With `original_pixels`, only the radius in each file's own pixels must be above `eps`; by default the
+    one in the model's must too. `unseen` is as for `Inputs`.
     """
 
     def __init__(
@@ -64,6 +68,7 @@ class Certification:
         slack: bool = True,
         labels: str | None = None,
         original_pixels: bool = False,
+        unseen: bool | None = None,
     ) -> None:
         if radii is not None and not (radii and all(0 <= eps < math.inf for eps in radii)):
             raise InputError(f"Each eps must be a finite number, zero or more; got {list(radii)}")
@@ -71,7 +76,9 @@ class Certification:
         self.original_pixels = original_pixels
         self.run = run = run_of(source, weights_digest(self.model))
         self.radii = radii or [default_eps(run)]
-        self.inputs = Inputs(self.model, data, split, limit, skip_corrupt, labels=labels, run=run)
+        self.inputs = Inputs(
+            self.model, data, split, limit, skip_corrupt, labels=labels, run=run, unseen=unseen
+        )
         self._slack = slack
         self.header = self._header(source)
 
@@ -96,10 +103,11 @@ class Certification:
                         label=label if radius else None,
                         radius=radius,
                         original_radius=original_radius,
-                        certified=(original_radius if self.original_pixels else radius) > self.radii[0],
+                        certified=counted_radius(radius, original_radius, self.original_pixels)
+                        > self.radii[0],
                     )
                     self._tally.add(image)
-                    self._digest.update(json.dumps([item.name, item.sha256, item.true_label]).encode())
+                    self._digest.update(hashed_part(image))
                     yield image, item.pixels
                 bar.update(len(batch))
 
@@ -108,11 +116,12 @@ class Certification:
         data = DataRecord(
             source=str(inputs.source),
             split=inputs.samples.split,
-            whole=inputs.limit is None and not inputs.samples.skipped,
+            whole=not (inputs.limit or inputs.samples.skipped or inputs.left_out),
             limit=inputs.limit,
             skipped=list(inputs.samples.skipped),
             sha256=self._digest.hexdigest(),
             labels=inputs.labels,
+            seen=inputs.left_out,
         )
         return Footer(data=data, summary=self._tally.summary())
 
@@ -150,6 +159,11 @@ class Certification:
         )
 
 
+def hashed_part(image: ImageRecord) -> bytes:
+    """Give what the data's hash holds of an image."""
+    return json.dumps([image.name, image.sha256, image.true_label]).encode()
+
+
 def claimed_radius(proven: float) -> float:
     return max(0.0, proven * (1 - RELATIVE_SLACK) - ABSOLUTE_SLACK)
 
@@ -179,24 +193,40 @@ def layer_shares(factors: Sequence[float]) -> list[float]:
 
 _COLUMNS = ("name", "label", "class", "radius", "original_radius", "certified", "true_class", "correct")
 _OPENINGS = {".json": f'{{\n"kind": "{KIND}"', ".csv": "\ufeff" + ",".join(_COLUMNS)}
+_OPENING_LINES = 10  # either kind of file names its weights within these
 
 
-def check_output(path: Path) -> None:
-    """Refuse, before any work, a file that `write_certificate` would not write."""
+def check_output(path: Path, weights: str | None = None) -> None:
+    """Refuse a file that `write_certificate` would not write. Or one about other `weights`."""
     if path.suffix.lower() not in _OPENINGS:
         raise InputError(f"The output must end in .json or .csv; got {path}")
     require_replaceable(path, _OPENINGS[path.suffix.lower()])
+    if weights and path.exists() and path.stat().st_size:
+        with path.open("rb") as file:
+            if not any(weights.encode() in line for line in islice(file, _OPENING_LINES)):
+                raise InputError(
+                    f"{path} holds results that are not known to be this model's. "
+                    "Choose another --output, or add --overwrite"
+                )
 
 
 def write_certificate(
-    certification: Certification, path: str | Path, images: Iterable[ImageRecord] | None = None
+    certification: Certification,
+    path: str | Path,
+    images: Iterable[ImageRecord] | None = None,
+    overwrite: bool = False,
 ) -> None:
-    """Run a certification into a .json or .csv file. `images` may wrap its iterator."""
-    path = Path(path)
-    check_output(path)
-    write = _write_json if path.suffix.lower() == ".json" else _write_csv
+    """Run a certification into a .json or .csv file. `images` may wrap its iterator.
+
+    Another model's file is replaced only with `overwrite`.
+    """
+    path, images = Path(path), certification if images is None else images
+    check_output(path, None if overwrite else certification.header.model.sha256)
     with replacing(path) as file:
-        write(file, certification, certification if images is None else images)
+        if path.suffix.lower() == ".json":
+            _write_json(file, certification, images, Places(path, is_writing=True))
+        else:
+            _write_csv(file, certification, images)
 
 
 def require_replaceable(path: Path, opening: str) -> None:
@@ -219,11 +249,16 @@ def replacing(path: Path) -> Iterator[TextIO]:
         yield file
 
 
-def _write_json(file: TextIO, certification: Certification, images: Iterable[ImageRecord]) -> None:
-    file.write(f'{{\n{_members(certification.header)},\n"results": [')
+def _write_json(
+    file: TextIO, certification: Certification, images: Iterable[ImageRecord], places: Places
+) -> None:
+    header = certification.header.model_copy(update={"model": certification.header.model.moved(places)})
+    file.write(f'{{\n{_members(header)},\n"results": [')
     for index, image in enumerate(images):
         file.write(("," if index else "") + "\n" + json.dumps(vars(image)))
-    file.write(f"\n],\n{_members(certification.footer())}\n}}\n")
+    footer = certification.footer()
+    footer.data = footer.data.moved(places)
+    file.write(f"\n],\n{_members(footer)}\n}}\n")
 
 
 def _members(record: Record) -> str:
@@ -235,7 +270,7 @@ def _write_csv(file: TextIO, certification: Certification, images: Iterable[Imag
     file.write("\ufeff")  # without it, Excel misreads names in other scripts
     writer = csv.writer(file)
     unit = certification.header.threat_model.value_range or []
-    writer.writerow((*_COLUMNS, *(("value_at_0", "value_at_1") if unit else ())))
+    writer.writerow((*_COLUMNS, *(("value_at_0", "value_at_1") if unit else ()), "weights_sha256"))
     for image in images:
         truth = (
             ("", "")
@@ -244,7 +279,7 @@ def _write_csv(file: TextIO, certification: Certification, images: Iterable[Imag
         )
         name = "" if image.label is None else classes[image.label]
         prediction = (image.label, name, image.radius, image.original_radius, image.certified)
-        writer.writerow((_as_text(image.name), *prediction, *truth, *unit))
+        writer.writerow((_as_text(image.name), *prediction, *truth, *unit, certification.header.model.sha256))
 
 
 def _as_text(cell: str) -> str:

@@ -1,9 +1,9 @@
 """From a user's files to batches of the tensors that a model sees, by a linear map with a proven norm."""
 
-import hashlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import suppress
+from copy import copy
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path
@@ -15,13 +15,15 @@ from torch import Tensor
 
 from ..bounds import Enclosure, WorstCase, matrix_norm, product_up
 from ..bounds.arithmetic import gamma
-from ..data import LUMA, Sample, open_samples
+from ..data import LUMA, Samples, open_samples
+from ..data.fingerprints import pixel_digest
 from ..data.readers import NAMES
 from ..data.readers.listing import UNSPLIT, anchored
 from ..data.splits import HELD_OUT
 from ..errors import InputError
 from ..models import CertifiedModel, class_names
 from .results import RunResults
+from .seen import included_text, left_out_text, seen_by, unchecked_text
 
 
 class ImageMap:
@@ -107,6 +109,9 @@ class Inputs:
 
     Given the `run` that trained the model, its own data is read with its labels and, by default, without
     its training images. With `any_classes`, labels are the source's own and need not be the model's.
+
+    Images that the model saw in training are left out if `unseen` is true. By default they are left out of
+    a held-out split, and of labelled data without splits if no split is named and any other image remains.
     """
 
     def __init__(
@@ -120,6 +125,7 @@ class Inputs:
         labels: str | None = None,
         run: RunResults | None = None,
         any_classes: bool = False,
+        unseen: bool | None = None,
     ) -> None:
         if limit is not None and limit < 1:
             raise InputError(f"The limit must be at least 1; got {limit}")
@@ -136,34 +142,69 @@ class Inputs:
         )
         self.labels = anchored(labels, source)
         self.source = source if source in NAMES else Path(source).expanduser().absolute()
-        self.limit = limit if limit and limit < len(self.samples) else None
         self.size = (model.in_chans, *model.img_size)
+        self.seen, self.left_out, self._included = seen_by(model), 0, 0
+        self._seen_samples: Samples | None = None
+        self._claims_unseen = self.samples.split == HELD_OUT or bool(unseen)
+        if self._claims_unseen and unseen is not False:
+            self.leave_out_seen()
+        elif unseen is None and not split and self.samples.split == UNSPLIT and self.samples.labelled:
+            with suppress(InputError):  # all were seen, and the caveat says so
+                self.leave_out_seen()
+        self.take_sample(limit)
+
+    def leave_out_seen(self) -> None:
+        if not (self.seen and (names := self.samples.names_of(self.seen))):
+            return
+        pool = self.samples.uncut()
+        if len(pool) > len(self.samples):
+            # The data has changed, and the cut with it. What is left of the cut would favour some classes.
+            names = pool.names_of(self.seen)
+        if not len(others := pool.without(names)):
+            raise InputError(f"All {len(pool):,} of these images are training images. Use new ones")
+        self._seen_samples = pool.without(set(others.names()))
+        self.samples, self.left_out = others, len(pool) - len(others)
+
+    def take_sample(self, limit: int | None) -> None:
         self._whole = self.samples
-        self._places: set[int] | None = None
+        self.limit = limit if limit and limit < len(self.samples) else None
         if self.limit:
             self.samples = self._whole.subset(self._sample())
 
     def __len__(self) -> int:
-        return self.limit or len(self.samples)
+        return len(self.samples)
 
     def __iter__(self) -> Iterator[Input]:
-        for sample in self._chosen():
+        self._included = 0
+        for sample in self.samples:
             image_map = map_between(tuple(sample.pixels.shape), self.size)
-            yield Input(
-                sample.name, pixel_digest(sample.pixels), sample.label, image_map, image_map(sample.pixels)
-            )
+            digest = pixel_digest(sample.pixels)
+            self._included += digest in (self.seen or ())
+            yield Input(sample.name, digest, sample.label, image_map, image_map(sample.pixels))
 
     def caveat(self) -> str:
-        """After a pass, give a sentence if the run's training images may have been among these."""
-        samples = self.samples
-        if not (self._run and samples.labelled):
+        """After a pass, say how many training images were left out, and if any were or may be among these."""
+        samples, found = self.samples, [left_out_text(self.left_out)]
+        if samples.labelled:
+            found += [included_text(self._included), self.doubt()]
+            found.append(unchecked_text(self.seen) if self._claims_unseen else "")
+        return ". ".join(filter(None, found))
+
+    def doubt(self) -> str:
+        """After a pass, give what the run's records suggest where there are no fingerprints to decide by."""
+        if self.seen or not self._run:
             return ""
         # A sample does not meet every unreadable file, so its count says nothing.
-        count = None if self.limit else len(samples) - len(samples.skipped)
-        return self._run.caveat(self.source, samples.split, count)
+        count = None if self.limit else len(self.samples) - len(self.samples.skipped)
+        return self._run.caveat(self.source, self.samples.split, count)
 
     def training_images(self, limit: int, labelled: bool = False) -> "Inputs | None":
-        """Give a sample of the run's training images, else of any train split beside these."""
+        """Give a sample of the training images: those left out, the run's, or a train split beside these."""
+        if self._seen_samples and self.left_out >= len(self._whole):  # fewer are stray copies
+            found = copy(self)
+            found.samples = self._seen_samples
+            found.take_sample(limit)
+            return found
         places = [(self._run.source, self._run.labels)] if self._run else []
         if self.samples.split not in ("train", UNSPLIT):
             places.append((str(self.source), self.labels))
@@ -184,21 +225,11 @@ class Inputs:
             what = f"The sample of {self.source}" if self.limit else self.source
             raise InputError(" ".join([f"{what} holds no readable image.", *self.samples.warnings]))
 
-    def sample_after_skipping(self) -> None:
-        """Count places among the readable images, as earlier certificates did. That decodes them all."""
-        self.samples, self._places = self._whole, set(self._sample().tolist())
+    def sample_after_skipping(self, skipped: Container[str] = ()) -> None:
+        """Count places among the images that were not `skipped`, as earlier certificates did."""
+        readable, places = self._whole.without(skipped), self._sample()
+        self.samples = readable.subset(places[places < len(readable)])
 
     def _sample(self) -> np.ndarray:
         # NumPy keeps raw bits stable across versions but not shuffles, and certificates refer to this sample.
         return np.random.PCG64(0).random_raw(len(self._whole)).argsort()[: self.limit]
-
-    def _chosen(self) -> Iterator[Sample]:
-        if self._places is None:
-            return iter(self.samples)
-        return (sample for index, sample in enumerate(self.samples) if index in self._places)
-
-
-def pixel_digest(pixels: Tensor) -> str:
-    digest = hashlib.sha256(f"{pixels.dtype}{list(pixels.shape)}".encode())
-    digest.update(np.ascontiguousarray(pixels.numpy()).data)
-    return digest.hexdigest()

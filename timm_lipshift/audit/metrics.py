@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -14,7 +15,8 @@ from ..models import CertifiedModel
 from ..models.base import DEFAULT_EPS, as_eps
 from ..models.inference import strict_inference
 from ..models.pixels import converted
-from .records import AtRadius, CertificateFile, ImageRecord, Summary
+from .inputs import map_between
+from .records import AtRadius, CertificateFile, ImageRecord, Summary, counted_radius
 
 _VALUES_PER_BATCH = 1000 * 32 * 32
 
@@ -29,19 +31,30 @@ def vra(correct: Any, radii: Any, eps: float) -> float:
     return int(is_verified(correct, radii, eps).sum()) / len(radii)
 
 
-def evaluate(model: CertifiedModel, images: ImageSet, eps: float = DEFAULT_EPS) -> dict[str, Any]:
+def evaluate(
+    model: CertifiedModel,
+    images: ImageSet,
+    eps: float = DEFAULT_EPS,
+    sizes: Sequence[Sequence[int]] | None = None,
+) -> dict[str, Any]:
     """Give `images`, `eps`, the proven `lipschitz`, and the shares `clean` and `vra` (correct and certified).
 
     Labels are taken as the model's class indices. Memory does not grow with the number of images.
+    Given the `sizes` (channels, height, width) that the images had in their files, the radius must be above
+    `eps` in those pixels too.
     """
     if not len(images):
         raise InputError("There are no images to evaluate")
+    size, limit = tuple(images.images.shape[1:]), as_eps(eps)
     correct = verified = 0
+    maps = (map_between(tuple(original), size) for original in sizes or repeat(size))
     for pixels, labels in _batches(model, images):
         certificate = model.certify(pixels, eps)
-        right = certificate.label.cpu() == labels
-        correct += int(right.sum())
-        verified += int(is_verified(right, certificate.radius.cpu(), as_eps(eps)).sum())
+        for right, radius in zip(
+            certificate.label.cpu().eq(labels).tolist(), certificate.radius.tolist(), strict=True
+        ):
+            correct += right
+            verified += is_verified(right, counted_radius(radius, next(maps).original_radius(radius)), limit)
     return {
         "images": len(images),
         "eps": eps,
@@ -81,7 +94,7 @@ def _batches(model: CertifiedModel, images: ImageSet) -> Iterator[tuple[Tensor, 
 class Tally:
     """The first of `radii` is the main one."""
 
-    def __init__(self, radii: Sequence[float], original_pixels: bool = False) -> None:
+    def __init__(self, radii: Sequence[float], original_pixels: bool | None = False) -> None:
         self.original_pixels = original_pixels
         self.radii = [float(eps) for eps in radii]
         self.images = self.correct = 0
@@ -129,6 +142,7 @@ def is_weaker_in_its_file(image: ImageRecord, radii: Sequence[float]) -> bool:
 
 
 def count_weaker_in_their_files(certificate: CertificateFile) -> int:
+    """Count what a stored certificate that compares only the resized radius with `eps` overstates."""
     radii = [row.eps for row in certificate.summary.all_radii() if not certificate.threat_model.eps_in]
     return sum(is_weaker_in_its_file(image, radii) for image in certificate.results)
 

@@ -21,6 +21,7 @@ from .certification import claimed_radius, private_model
 from .figures import allowance_text
 from .inputs import ImageMap, float32_allowance, map_between
 from .metrics import batch_size_for
+from .records import counted_radius
 from .results import default_eps, run_of
 
 
@@ -55,7 +56,7 @@ class Predictor:
     Args:
         model: A run's folder, an export, a timm name, `hf-hub:REPO`, or a model, which is copied.
         eps: The radius for `certified`. By default the stored rule's, else the run's own, else 36/255.
-        original_pixels: Whether `eps` is in each image's own pixels, and not in the resized ones.
+        original_pixels: Whether only `original_radius` must be above `eps`. By default both radii must.
         exact: If false, compute in float32: faster, with slightly smaller radii and a tested allowance.
     """
 
@@ -105,7 +106,7 @@ class Predictor:
     def _answer(self, label: int, proven: float, unfamiliar: bool, image_map: ImageMap) -> Answer:
         radius = claimed_radius(proven if self.exact else proven - float32_allowance(self.size))
         original_radius = image_map.original_radius(radius)
-        certified = (original_radius if self.original_pixels else radius) > self.eps
+        certified = counted_radius(radius, original_radius, self.original_pixels) > self.eps
         is_clear = radius > self.abstention.threshold if self.abstention else certified
         return Answer(
             name=self.classes[label] if radius else None,

@@ -17,6 +17,7 @@ from pydantic import (
 
 from ..errors import InputError
 from ..models.value_range import ValueRange, range_text, unit_text
+from .places import Places
 
 FORMAT = 1
 KIND = "timm_lipshift certificate"
@@ -24,6 +25,13 @@ IN_MEMORY = "(in memory)"
 """The source of a model that was in no file when it was certified."""
 
 Interval = Annotated[list[float], Field(min_length=2, max_length=2)]
+
+
+def counted_radius(radius: float, original_radius: float, original_pixels: bool | None = False) -> float:
+    """Give the radius that is compared with `eps`. None stands for a stored file that names no rule."""
+    if original_pixels is None:
+        return radius
+    return original_radius if original_pixels else min(radius, original_radius)
 
 
 class Record(BaseModel):
@@ -38,18 +46,23 @@ class ThreatModel(Record):
     arithmetic: str = "real or float64"
     resize: str = "antialiased bilinear, not rounded"
     value_range: Interval | None = None
-    eps_in: Literal["original pixels"] | None = None
-    """Set where `eps` is compared with `original_radius`."""
+    eps_in: Literal["resized and original pixels", "original pixels"] | None = None
+    """Where the radius must be above `eps`. In a file without it, that is the resized pixels alone."""
 
     @classmethod
     def of(
         cls, input_size: Sequence[int], value_range: ValueRange | None, original_pixels: bool = False
     ) -> Self:
-        threat = cls(input_size=list(input_size), eps_in="original pixels" if original_pixels else None)
+        threat = cls(input_size=list(input_size))
+        threat.eps_in = "original pixels" if original_pixels else "resized and original pixels"
         if value_range is not None:
             threat.pixels = f"[0, 1], for the values {range_text(value_range)}, clipped"
             threat.value_range = list(value_range)
         return threat
+
+    @property
+    def original_pixels(self) -> bool | None:
+        return self.eps_in == "original pixels" if self.eps_in else None
 
     @property
     def unit(self) -> str:
@@ -58,7 +71,6 @@ class ThreatModel(Record):
 
     @model_serializer(mode="wrap")
     def _without_unset_keys(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """So that every release reads the certificates of plain images."""
         return {key: value for key, value in dump(self).items() if value is not None}
 
 
@@ -69,6 +81,9 @@ class ModelRecord(Record):
     """The weights alone do not fix the network: an activation has none."""
     sha256: str
     classes: list[str]
+
+    def moved(self, places: Places) -> Self:
+        return self.model_copy(update={"source": places.model(self.source)})
 
 
 class LayerRecord(Record):
@@ -89,8 +104,8 @@ class ImageRecord(Record):
     original_radius: float
     certified: bool
 
-    def radius_in(self, original_pixels: object) -> float:
-        return self.original_radius if original_pixels else self.radius
+    def radius_in(self, original_pixels: bool | None) -> float:
+        return counted_radius(self.radius, self.original_radius, original_pixels)
 
 
 class DataRecord(Record):
@@ -101,11 +116,17 @@ class DataRecord(Record):
     skipped: list[str]
     sha256: str
     labels: str | None = None
+    seen: Annotated[int, Field(ge=0)] = 0
+    """So many images were left out because the model saw them in training."""
+
+    def moved(self, places: Places) -> Self:
+        return self.model_copy(
+            update={"source": places.data(self.source), "labels": places.labels(self.labels)}
+        )
 
     @model_serializer(mode="wrap")
-    def _without_unset_labels(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """So that a file without this choice stays one that earlier releases read."""
-        return {key: value for key, value in dump(self).items() if key != "labels" or value}
+    def _without_unset_keys(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {key: value for key, value in dump(self).items() if key not in ("labels", "seen") or value}
 
 
 class AtRadius(Record):
@@ -160,12 +181,15 @@ def read_certificate(path: str | Path) -> CertificateFile:
     if content.get("format_version") != FORMAT:
         raise InputError(f"{path} has format {content.get('format_version')!r}; upgrade timm-lipshift")
     try:
-        return CertificateFile.model_validate(content)
+        certificate = CertificateFile.model_validate(content)
     except ValidationError as error:
         problem = error.errors()[0]
         raise InputError(
             f"{path} is damaged at {'.'.join(map(str, problem['loc']))}: {problem['msg']}"
         ) from None
+    places = Places(path, is_writing=False)
+    certificate.model, certificate.data = certificate.model.moved(places), certificate.data.moved(places)
+    return certificate
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

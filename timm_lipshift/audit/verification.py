@@ -1,18 +1,21 @@
 """Check a certificate file by computing all of it again."""
 
+import hashlib
 import math
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
+from ..data.readers.files import name_from
+from ..data.readers.listing import examples
 from ..errors import CertificationError, CheckFailedError, InputError
 from ..layers.conv import CENTRE_TAP
 from ..models import CertifiedModel, open_model, weights_digest
 from ..models.shipped import renamed
-from .certification import ABSOLUTE_SLACK, RELATIVE_SLACK, Certification, layer_shares
-from .inputs import map_between
+from .certification import ABSOLUTE_SLACK, RELATIVE_SLACK, Certification, hashed_part, layer_shares
+from .inputs import Inputs, map_between
 from .metrics import Tally
-from .records import IN_MEMORY, CertificateFile, Header, ImageRecord, read_certificate
+from .records import IN_MEMORY, CertificateFile, DataRecord, Header, ImageRecord, read_certificate
 
 # Release 0.1.0 bounded a kernel with one tap as it does any other. Its claims are weaker, and still true.
 _SUPERSEDED = {(method, CENTRE_TAP) for method in ("banded", "frequency", "zero")}
@@ -28,6 +31,13 @@ def verify(
 
     The file is trusted only to say what to look at. No claim stronger than this machine's proof passes.
     """
+    return verify_with_notes(path, model, data, labels)[0]
+
+
+def verify_with_notes(
+    path: str | Path, model: str | Path | CertifiedModel | None, data: str | Path | None, labels: str | None
+) -> tuple[CertificateFile, list[str]]:
+    """Also give sentences on the images that the certificate leaves out, and on any that flatter it."""
     claimed = read_certificate(path)
     radii = [row.eps for row in claimed.summary.all_radii()]
     try:
@@ -36,11 +46,10 @@ def verify(
             data or claimed.data.source,
             radii,
             split=claimed.data.split,
-            limit=claimed.data.limit,
             skip_corrupt=True,  # so that a damaged image counts as a changed one
             slack=False,
             labels=labels or claimed.data.labels,
-            original_pixels=bool(claimed.threat_model.eps_in),
+            unseen=False,
         )
     except CertificationError as error:
         raise CheckFailedError(
@@ -48,40 +57,79 @@ def verify(
         ) from None
     _check_header(claimed, actual.header)
     try:
-        _check_results(claimed, actual, radii)
+        notes = _check_results(claimed, actual, radii)
     except CheckFailedError as error:
         if not (remedy := actual.inputs.samples.other_readings):
             raise
         raise CheckFailedError(f"{error}. {remedy}") from None
-    return claimed
+    return claimed, [note for note in notes if note]
 
 
-def _check_results(claimed: CertificateFile, actual: Certification, radii: list[float]) -> None:
-    tally, listed = Tally(radii, actual.original_pixels), {image.name for image in claimed.results}
-    skipped, may_be_weaker = set(claimed.data.skipped), _has_superseded_bound(claimed, actual.header)
-    if claimed.data.limit and skipped and listed | skipped != set(actual.inputs.samples.names()):
-        actual.inputs.sample_after_skipping()
-    for claim, image in zip_longest(claimed.results, actual):
-        if image and image.name in skipped:
-            raise CheckFailedError(
-                f"The image {image.name!r} was left out as unreadable, but can be read here. Certify again"
-            )
+def _check_results(claimed: CertificateFile, actual: Certification, radii: list[float]) -> list[str]:
+    data, inputs, original_pixels = claimed.data, actual.inputs, claimed.threat_model.original_pixels
+    root = Path(inputs.source) if Path(inputs.source).is_dir() else Path(inputs.source).parent
+    names = [name_from(root, image.name) for image in claimed.results]
+    listed, skipped = set(names), {name_from(root, name) for name in data.skipped}
+    if data.whole != (not (data.limit or skipped or data.seen)):
+        raise CheckFailedError(f"The data's skipped files, limit and seen do not fit whole={data.whole}")
+    notes = _choose_as_certified(inputs, data, listed, skipped)
+
+    tally, digest = Tally(radii, original_pixels), hashlib.sha256()
+    may_be_weaker = _has_superseded_bound(claimed, actual.header)
+    for name, claim, image in zip_longest(names, claimed.results, actual):
         if image and image.name not in listed:
             raise CheckFailedError(
                 f"The image {image.name!r} is in the data, but left out of the certificate"
             )
-        if not (claim and image and claim.name == image.name):
-            name = (claim or image).name
+        if not (image and name == image.name):
             raise CheckFailedError(
-                f"The image {name!r} is missing from the data, unreadable, repeated or out of order"
+                f"The image {name or image.name!r} is missing from the data, unreadable, repeated or "
+                "out of order"
             )
-        _check_image(claim, image, actual.inputs.size, may_be_weaker)
-        certified = claim.radius_in(actual.original_pixels) > radii[0]
+        _check_image(claim, image, inputs.size, may_be_weaker)
+        certified = claim.radius_in(original_pixels) > radii[0]
         _require_same(f"The `certified` flag of image {image.name!r}", claim.certified, certified)
         tally.add(claim)
-    found = actual.footer().data.model_dump(exclude={"source", "labels"})
-    _require_same("The data's", claimed.data.model_dump(exclude={"source", "labels"}), found)
+        digest.update(hashed_part(claim))
+    for name in inputs.samples.skipped:
+        raise CheckFailedError(f"The data's skipped files do not include {name!r}, which cannot be read")
+    _require_same("The data's split", data.split, inputs.samples.split)
+    _require_same("The data's sha256", data.sha256, digest.hexdigest())
     _require_same("The summary's", claimed.summary.model_dump(), tally.summary().model_dump())
+    return [*notes, inputs.caveat()]
+
+
+def _choose_as_certified(inputs: Inputs, data: DataRecord, listed: set[str], skipped: set[str]) -> list[str]:
+    """Narrow a split to the images that the certificate must hold, and describe the rest."""
+    notes = []
+    if data.seen:
+        inputs.samples = inputs.samples.uncut()
+    everything = inputs.samples
+    if data.seen and not inputs.seen:
+        inputs.samples = everything.without(set(everything.names()) - listed)
+        notes.append(
+            f"It leaves out {data.seen:,} image(s) as seen in training. That choice could not be checked, "
+            "since this copy of the model keeps no fingerprints"
+        )
+    else:
+        if data.seen:
+            inputs.leave_out_seen()
+        inputs.take_sample(data.limit)
+        _require_same("The data's seen", data.seen, inputs.left_out)
+        _require_same("The data's limit", data.limit, inputs.limit)
+        if data.limit and skipped and listed | skipped != set(inputs.samples.names()):
+            inputs.sample_after_skipping(skipped)
+        inputs.samples = inputs.samples.without(skipped)
+
+    places = [index for index, name in enumerate(everything.names()) if name in skipped]
+    if readable := [sample.name for sample in everything.subset(places)]:
+        notes.append(
+            f"{len(readable):,} file(s) that it skipped as unreadable can be read here, and are not "
+            f"certified: {examples(readable)}"
+        )
+    if gone := sorted(skipped - set(everything.names())):
+        notes.append(f"{len(gone):,} file(s) that it skipped are not in the data: {examples(gone)}")
+    return notes
 
 
 def model_source(claimed: Header) -> str:
@@ -102,7 +150,9 @@ def _check_header(claimed: Header, actual: Header) -> None:
         )
     _require_same("The model's", *(part.model.model_dump(exclude={"source"}) for part in (claimed, actual)))
     _require_same("The value range", claimed.threat_model.value_range, actual.threat_model.value_range)
-    _require_same("The threat model's", claimed.threat_model.model_dump(), actual.threat_model.model_dump())
+    # Each image's flag, and the summary, are checked under the file's own `eps_in`.
+    threats = (part.threat_model.model_dump(exclude={"eps_in"}) for part in (claimed, actual))
+    _require_same("The threat model's", *threats)
     _check_bound(
         "The Lipschitz bound", claimed.lipschitz, actual.lipschitz, _has_superseded_bound(claimed, actual)
     )

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from ..atomic import is_unfinished
 from ..audit import (
     Abstention,
     Attack,
@@ -16,7 +17,6 @@ from ..audit import (
     Calibration,
     Certification,
     Inputs,
-    verify,
     write_certificate,
 )
 from ..audit.abstention import NoveltyScore, rule_text, stored_abstention
@@ -27,16 +27,16 @@ from ..audit.figures import allowance_text, bound_text, interval_text, radius_te
 from ..audit.metrics import (
     confidence_interval,
     count_weaker_in_their_files,
-    is_weaker_in_its_file,
     resize_caveat,
 )
 from ..audit.records import ImageRecord, Summary, ThreatModel
 from ..audit.report import write_report
 from ..audit.results import default_eps, run_of
-from ..audit.verification import model_source
+from ..audit.verification import model_source, verify_with_notes
 from ..errors import CheckFailedError, InputError
 from ..hub import export_model, store_abstention
-from ..models import class_names, timm_name, weights_digest
+from ..models import class_names, open_model, timm_name, weights_digest
+from ..models.identity import identity_of
 from ..models.value_range import unit_text
 from ..networks.sources import named_by_user
 from ..terminal import printable
@@ -56,13 +56,12 @@ def certify_command(args: Namespace) -> int:
         original_pixels=args.original_pixels,
         **data_options(args),
     )
-    header, listed, weaker = certification.header, list[tuple[ImageRecord, str]](), 0
+    header, listed = certification.header, list[tuple[ImageRecord, str]]()
     rule = _rule_of(certification)
     novelty = NoveltyScore(rule.novelty, certification.inputs.size) if rule and rule.novelty else None
     reasons = Counter[str]()
 
     def images() -> Iterator[ImageRecord]:
-        nonlocal weaker
         is_few = len(certification.inputs) <= _MOST_LISTED
         for image, pixels in certification.with_pixels():
             reason = _UNCLEAR if rule and image.radius <= rule.threshold else ""
@@ -70,21 +69,18 @@ def certify_command(args: Namespace) -> int:
             reasons[reason] += 1
             if is_few:
                 listed.append((image, reason))
-            weaker += not args.original_pixels and is_weaker_in_its_file(image, certification.radii)
             yield image
 
     if args.output:
-        write_certificate(certification, args.output, images())
+        write_certificate(certification, args.output, images(), args.overwrite)
     else:
         deque(images(), maxlen=0)
     footer = certification.footer()
     print_warnings(certification.inputs)
-    if weaker:
-        print(resize_caveat(weaker), file=sys.stderr)
     if args.json:
         figures = {**footer.summary.model_dump(), "lipschitz": header.lipschitz, "split": footer.data.split}
         figures["value_range"] = header.threat_model.value_range
-        figures["eps_in"] = header.threat_model.eps_in
+        figures["eps_in"], figures["seen"] = header.threat_model.eps_in, footer.data.seen
         if rule:
             figures["abstained"] = reasons[_UNCLEAR] + reasons[_UNFAMILIAR]
         results = [vars(image) | ({"abstained": bool(reason)} if rule else {}) for image, reason in listed]
@@ -129,9 +125,13 @@ def _image_text(image: ImageRecord, classes: list[str], input_size: list[int]) -
 
 def verify_command(args: Namespace) -> int:
     """Compute a certificate again, trusting nothing in it."""
-    certificate = verify(args.file, args.model and named_by_user(args.model), args.data, args.labels)
+    certificate, notes = verify_with_notes(
+        args.file, args.model and named_by_user(args.model), args.data, args.labels
+    )
     data = certificate.data
     scope = f"a sample of split '{data.split}'" if data.limit else f"the whole of split '{data.split}'"
+    if data.seen:
+        scope += f", without {data.seen:,} training image(s)"
     if data.skipped:
         scope += f", without {len(data.skipped)} unreadable file(s)"
     lines = summary_lines(certificate.summary, certificate.lipschitz, certificate.threat_model)
@@ -142,6 +142,7 @@ def verify_command(args: Namespace) -> int:
         print(f"  {resize_caveat(weaker)}")
     model = certificate.model
     for line in (
+        *notes,
         f"model {args.model or model_source(certificate)}: {model.architecture} with {model.arguments}",
         f"weights' SHA-256 {model.sha256}",
         f"data {args.data or data.source}, SHA-256 {data.sha256}",
@@ -221,9 +222,9 @@ def calibrate_command(args: Namespace) -> int:
     if not args.json:
         print(_threshold_text(calibration), _novelty_text(calibration, args.unlike), sep="\n")
     rule = calibration.rule(args.target, args.threshold) if folder else None
-    if folder and rule:
-        if args.output:
-            export_model(calibration.model, folder, class_names(calibration.model))
+    if folder and rule and args.output:
+        export_model(calibration.model, folder, class_names(calibration.model), rule=rule)
+    elif folder and rule:
         store_abstention(folder, rule)
     if args.json:
         print(json.dumps(_calibration_figures(calibration, rule)))
@@ -244,13 +245,25 @@ def _rule_folder(args: Namespace) -> Path | None:
             raise InputError("There is no rule to store in --output: give --target or --threshold")
         return None
     if args.output:
-        if args.output.exists() and (args.output.is_file() or any(args.output.iterdir())):
-            raise InputError(f"{args.output} exists and is not an empty folder. Choose another --output")
+        if args.output.is_file() or not (is_unfinished(args.output) or _is_copy(args.output, args.model)):
+            raise InputError(
+                f"{args.output} is neither an empty folder nor a copy of this model. Choose another --output"
+            )
         return Path(args.output)
     kind, _, folder = timm_name(args.model).partition(":")
     if kind != "local-dir":
         raise InputError(f"{args.model} is not a folder of yours, so store the rule in a copy: --output DIR")
     return Path(folder)
+
+
+def _is_copy(folder: Path, model: str) -> bool:
+    if not (folder / "config.json").is_file():
+        return False
+    original = identity_of(open_model(model))
+    try:
+        return identity_of(open_model(folder)) == original
+    except InputError:
+        return False
 
 
 def _threshold_text(calibration: Calibration) -> str:
@@ -298,6 +311,7 @@ def _calibration_figures(calibration: Calibration, rule: Abstention | None) -> d
             row._asdict() | {key: getattr(row, key) for key in _THRESHOLD_COLUMNS}
             for row in calibration.table
         ],
+        "seen": calibration.certification.inputs.left_out,
         "novelty": counts if calibration.novelty else None,
         "rule": rule.model_dump(exclude={"novelty"}) if rule else None,
     }
@@ -329,7 +343,7 @@ def print_warnings(inputs: Inputs) -> None:
 
 def summary_lines(summary: Summary, lipschitz: float, threat: ThreatModel | None = None) -> list[str]:
     lines = [f"{summary.images:,} image(s), proven Lipschitz bound {bound_text(lipschitz)}"]
-    where = " in the files' own pixels" if threat and threat.eps_in else ""
+    where = " in the files' own pixels" if threat and threat.original_pixels else ""
     if summary.clean is not None:
         lines.append(f"clean accuracy {_share(summary.clean, summary.clean_interval)}")
     for row in summary.all_radii():
@@ -337,7 +351,7 @@ def summary_lines(summary: Summary, lipschitz: float, threat: ThreatModel | None
         lines.append(
             f"at l2 radius {radius_text(row.eps)}{where}: certified {share_text(row.certified)}{vra}"
         )
-        if threat and not threat.eps_in:
+        if threat and not threat.original_pixels:
             size = threat.input_size
             lines.append(
                 f"  at {size[1]}x{size[2]}, that allows {allowance_text(row.eps, size, threat.value_range)}"

@@ -3,11 +3,13 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from torch import OutOfMemoryError
 
 from lipshift_cli.parser import parse
 
+from ..data.readers import NAMES, list_source
 from ..errors import CertificationError, CheckFailedError, DivergenceError, InputError
 from ..models.registry import import_users_modules
 from ..terminal import guarded_output
@@ -42,6 +44,8 @@ def run(args: argparse.Namespace) -> int:
 def _run(args: argparse.Namespace) -> int:
     try:
         import_users_modules()
+        for flag in ("data", "unlabelled", "like", "unlike"):
+            _require_one_meaning(getattr(args, flag, None))
         return _COMMANDS[args.command](args)
     except (InputError, OSError) as error:
         return _fail(error, 2)
@@ -54,6 +58,20 @@ def _run(args: argparse.Namespace) -> int:
         if isinstance(error, MemoryError | OutOfMemoryError) or "can't allocate memory" in str(error):
             return _fail("out of memory. Use smaller images, batches or models, or more accumulation", 2)
         raise
+
+
+def _require_one_meaning(data: str | None) -> None:
+    """A user's own `digits` folder must not give way to the named set in silence."""
+    if data not in NAMES or not Path(data).exists():
+        return
+    try:
+        list_source(Path(data), allow_missing=True)
+    except InputError:
+        return
+    raise InputError(
+        f"{data!r} is both a named data set and a folder of images here. Write ./{data} for the folder, "
+        "or run the command from another folder for the named set"
+    )
 
 
 def _fail(message: object, status: int) -> int:

@@ -12,9 +12,9 @@ from ..hub.onnx_graph import ORIGINAL_OUTPUTS
 def push_command(args: Namespace) -> int:
     """Prove a model, and publish it with its card on the Hugging Face Hub."""
     if args.all is None and args.repo is not None:
-        print(push_model(args.model, args.repo, args.private))
+        print(push_model(args.model, args.repo, args.private, args.public))
     elif args.all is not None and args.model is None:
-        for url in push_shipped(args.all, args.private):
+        for url in push_shipped(args.all, args.private, args.public):
             print(url, flush=True)
     else:
         raise InputError("Give either MODEL and REPO, or --all NAMESPACE")

@@ -45,13 +45,13 @@ _FLAG_KEYS = {
 
 def train_command(args: Namespace) -> int:
     """Train a certified classifier, export it, and measure the export."""
-    if args.private and args.push_to_hub is None:
-        raise InputError("--private applies only with --push-to-hub REPO")
+    if (flags := _visibility(args)) and args.push_to_hub is None:
+        raise InputError(f"{flags[0]} applies only with --push-to-hub REPO")
     config, output, keep = _plan(args)
     world = World()
     with world.together():
         if args.push_to_hub is not None and world.is_main:
-            hub.check_push_access(args.push_to_hub, private=args.private)
+            hub.check_push_access(args.push_to_hub, private=args.private, public=args.public)
     keep_freed_memory()
     try:
         results = train(config, output, args.resume, keep=keep)
@@ -62,7 +62,7 @@ def train_command(args: Namespace) -> int:
     if results:
         print(summary(results, output, config.data.skip_corrupt))
         if args.push_to_hub is not None:
-            _push(output, args.push_to_hub, args.private)
+            _push(output, args)
     return 0
 
 
@@ -72,6 +72,7 @@ def summary(results: dict[str, Any], output: Path, skip_corrupt: bool = False) -
         f"proven VRA {share_text(results['vra'])} at l2 radius {radius_text(results['eps'])}, "
         f"proven bound {bound_text(results['lipschitz'])}"
     ]
+    lines += filter(None, [results.get("overlap")])
     if "majority_baseline" in results:
         baseline = results["majority_baseline"]
         # A constant answer is certified at every radius, so the baseline is one for VRA too.
@@ -130,16 +131,21 @@ def _how_to_resume(output: Path, args: Namespace) -> str:
         return "interrupted before the first step"
     command = ["lipshift", "train", "--output", _word(output), "--resume"]
     if args.push_to_hub is not None:
-        command += ["--push-to-hub", args.push_to_hub, *["--private"] * args.private]
+        command += ["--push-to-hub", args.push_to_hub, *_visibility(args)]
     step = checkpoint.read_progress(output).step
     return f"interrupted, with step {step:,} saved. Continue with: {command_line(command)}"
 
 
-def _push(output: Path, repo: str, private: bool) -> None:
+def _visibility(args: Namespace) -> list[str]:
+    return ["--private"] * args.private + ["--public"] * args.public
+
+
+def _push(output: Path, args: Namespace) -> None:
+    repo = args.push_to_hub
     try:
-        print(f"Pushed to {hub.push_model(output, repo, private=private)}")
+        print(f"Pushed to {hub.push_model(output, repo, private=args.private, public=args.public)}")
     except (InputError, OSError) as error:
-        retry = command_line(["lipshift", "push", _word(output), repo, *["--private"] * private])
+        retry = command_line(["lipshift", "push", _word(output), repo, *_visibility(args)])
         raise OSError(
             f"{str(error).rstrip('.')}. The model is kept in {output / 'model'}. Try again with: {retry}"
         ) from error

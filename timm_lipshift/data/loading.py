@@ -17,11 +17,12 @@ from typing import NamedTuple
 import numpy as np
 import PIL
 import torch
-from filelock import FileLock
 from tqdm import tqdm
 
+from ..atomic import exclusive
 from ..errors import InputError
 from ..models.value_range import ValueRange, as_value_range
+from .fingerprints import fingerprints
 from .image_set import ImageSet
 from .memory import host_budget
 from .pixels import Scale, Size, check_pixel_count, resize, to_grey, to_uint8
@@ -31,7 +32,7 @@ from .readers import list_source
 from .readers.download import cache_folder
 from .readers.files import StoredImages
 from .readers.listing import describe_labels, describe_other_readings, examples
-from .splits import DEFAULT_SEED, Plan, Selection, Splits, plan_splits
+from .splits import DEFAULT_SEED, ORIGINAL, Plan, Selection, Splits, plan_splits
 
 # A median needs no more, and reading every header would add a third to the time of a set of small images.
 _MOST_HEADERS = 1000
@@ -42,7 +43,7 @@ Allocate = Callable[[tuple[int, ...]], np.ndarray]
 _PIXELS_VERSION = 2
 _COPY_BYTES = 1 << 24
 
-_MANIFEST = "manifest.json"
+_MANIFEST, _ORIGINALS = "manifest.json", "originals.npy"
 
 TINY_CLASS = 10
 LOPSIDED_RATIO = 5
@@ -158,6 +159,7 @@ class Stack(NamedTuple):
     images: np.ndarray
     skipped: list[int]  # The positions that unreadable images would have had.
     warnings: list[str]
+    originals: np.ndarray  # An `ORIGINAL` for each image.
 
 
 @dataclass(frozen=True, eq=False)
@@ -197,10 +199,13 @@ class Stacker:
         channels = self.channels or max(selection.images.channels or 1 for selection in self.selections)
         stack = allocate((len(self), channels, *self.size))
         written, scale = np.zeros(len(self), dtype=bool), Scale(self.value_range)
+        originals = np.zeros(len(self), ORIGINAL)
         with tqdm(desc="Reading images", total=len(self), delay=2, leave=False, disable=None) as progress:
             for images, positions in self._positions().items():
                 skip = (lambda _: None) if self.skip_corrupt else None
                 for rows, block in images.read(np.arange(len(images)), skip, scale):
+                    originals["fingerprint"][positions[rows]] = fingerprints(block)
+                    originals["size"][positions[rows]] = block.shape[1:]
                     block = self._fit(block, stack.shape[1], partial(images.origin, int(rows[0])))
                     if block.shape[1] > stack.shape[1]:
                         grey, stack = stack, allocate((len(self), 3, *self.size))
@@ -211,7 +216,7 @@ class Stacker:
         kept = np.flatnonzero(written)
         if len(kept) < len(self):
             _copy(stack, kept, stack, np.arange(len(kept)))
-        return Stack(stack[: len(kept)], np.flatnonzero(~written).tolist(), scale.warnings())
+        return Stack(stack[: len(kept)], np.flatnonzero(~written).tolist(), scale.warnings(), originals[kept])
 
     def _fit(self, block: np.ndarray, channels: int, origin: Callable[[], str]) -> np.ndarray:
         if self.size_origin is not None and block.shape[2:] != self.size:
@@ -252,7 +257,8 @@ def cached_stack(stacker: Stacker, source: str | Path) -> Stack:
     entry = slot / stacker.fingerprint()
     try:
         slot.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(slot.with_suffix(".lock")):  # The other processes of a run wait, then share the copy.
+        # The other processes of a run wait, then share the copy.
+        with exclusive(slot.with_suffix(".lock"), wait=True):
             if found := _open_cached(entry):
                 return found
             shutil.rmtree(slot, ignore_errors=True)
@@ -274,15 +280,15 @@ def _open_cached(entry: Path) -> Stack | None:
         shape = tuple(manifest["shape"])
         # A private writable map would count against the memory that the system is willing to promise.
         images = np.memmap(_pixel_file(entry, shape), np.uint8, "r", shape=shape)
-        return Stack(images, manifest["skipped"], manifest["warnings"])
-    except (FileNotFoundError, ValueError, KeyError):  # Never built, or damaged since.
+        return Stack(images, manifest["skipped"], manifest["warnings"], np.load(entry / _ORIGINALS))
+    except (FileNotFoundError, EOFError, ValueError, KeyError):  # Never built, or damaged since.
         return None
 
 
 def _build_cached(stacker: Stacker, entry: Path, source: str | Path) -> None:
     entry.mkdir(parents=True, exist_ok=True)
     try:
-        stack, skipped, notes = stacker.fill(lambda shape: _allocate_cached(entry, shape))
+        stack, skipped, notes, originals = stacker.fill(lambda shape: _allocate_cached(entry, shape))
         assert isinstance(stack, np.memmap)
         stack.flush()
         shape = stack.shape
@@ -291,6 +297,7 @@ def _build_cached(stacker: Stacker, entry: Path, source: str | Path) -> None:
             file.unlink()  # The grey stack that a colour image outgrew.
         if stacker.fingerprint() != entry.name:
             raise InputError(f"The files of {source} changed while they were read. Try again.")
+        np.save(entry / _ORIGINALS, originals)
         # Written last: a build that is killed leaves no manifest, or one that does not parse.
         (entry / _MANIFEST).write_text(json.dumps({"shape": shape, "skipped": skipped, "warnings": notes}))
     except BaseException:
@@ -341,8 +348,16 @@ def _slice(stack: Stack, plan: Plan, notes: list[str], source: str) -> Splits:
     notes += [*describe_skipped(names), *stack.warnings]
     notes += describe_duplicates(parts, lambda title, i: kept[title].images.origin(kept[title].rows[i]))
     notes += describe_classes(parts["train"])
+    seen, test = np.split(stack.originals, [len(images) - len(parts["test"])])
     return Splits(
-        parts["train"], parts["validation"], parts["test"], plan.test_name, tuple(notes), tuple(names)
+        parts["train"],
+        parts["validation"],
+        parts["test"],
+        plan.test_name,
+        tuple(notes),
+        tuple(names),
+        seen=seen["fingerprint"],
+        test_originals=test,
     )
 
 

@@ -1,6 +1,6 @@
 """A stream of images exactly as their files hold them, for certification."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from itertools import repeat
@@ -12,6 +12,7 @@ import torch
 
 from ..errors import InputError
 from ..models.value_range import ValueRange, as_value_range
+from .fingerprints import pixel_digest
 from .pixels import Scale
 from .readers import list_source
 from .readers.files import StoredImages
@@ -100,12 +101,27 @@ class Samples:
         is_chosen = np.zeros(len(self), dtype=bool)
         is_chosen[np.asarray(indices, dtype=np.int64)] = True
         masks = np.split(is_chosen, np.cumsum([len(part.rows) for part in self._parts])[:-1])
-        chosen = copy(self)
-        chosen._parts = [
-            replace(part, rows=part.rows[mask]) for part, mask in zip(self._parts, masks, strict=True)
-        ]
-        chosen.skipped, chosen.warnings = [], self._listing_warnings
-        return chosen
+        return self._with_rows([part.rows[mask] for part, mask in zip(self._parts, masks, strict=True)])
+
+    def without(self, names: Container[str]) -> "Samples":
+        return self.subset([index for index, name in enumerate(self.names()) if name not in names])
+
+    def uncut(self) -> "Samples":
+        """All that a held-out split was cut from. Any other split is given as it is."""
+        is_cut = self.split == HELD_OUT
+        return self._with_rows([np.arange(len(part.images)) if is_cut else part.rows for part in self._parts])
+
+    def names_of(self, digests: Container[str]) -> set[str]:
+        """Read all images, and name those whose `pixel_digest` is among these."""
+        readable = self._with_rows([part.rows for part in self._parts])
+        readable._skip_corrupt = True  # the pass that measures them reports it
+        return {sample.name for sample in readable if pixel_digest(sample.pixels) in digests}
+
+    def _with_rows(self, chosen: Sequence[np.ndarray]) -> "Samples":
+        other = copy(self)
+        other._parts = [replace(part, rows=rows) for part, rows in zip(self._parts, chosen, strict=True)]
+        other.skipped, other.warnings = [], self._listing_warnings
+        return other
 
     def _read(self, part: _Part, scale: Scale) -> Iterator[Sample]:
         def skip(row: int) -> None:

@@ -1,10 +1,11 @@
 """From the splits that a source has to the three that a run needs, decided before any pixel is read."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from ..errors import InputError
+from .fingerprints import NO_FINGERPRINTS
 from .image_set import ImageSet
 from .randomness import Purpose, generator
 from .readers.files import StoredImages
@@ -26,6 +27,9 @@ DEFAULT_SEED = 0
 # A head for this many classes is cheap, however few of them have images.
 _CHEAP_CLASSES = 1000
 
+ORIGINAL = np.dtype([("fingerprint", np.uint64), ("size", np.uint32, 3)])
+"""What is noted of an image before it is resized. Its size is (channels, height, width)."""
+
 
 @dataclass(frozen=True, eq=False)
 class Splits:
@@ -33,6 +37,7 @@ class Splits:
 
     `warnings` are sentences for the user, and `skipped` names the unreadable files that were left out.
     `labels_from` says where the labels came from, and `other_readings` how to read a table otherwise.
+    `seen` holds the fingerprints of `train` and `validation`, and `test_originals` an `ORIGINAL` an image.
     """
 
     train: ImageSet
@@ -43,6 +48,8 @@ class Splits:
     skipped: tuple[str, ...] = ()
     labels_from: str = ""
     other_readings: str = ""
+    seen: np.ndarray = field(default_factory=NO_FINGERPRINTS.copy)
+    test_originals: np.ndarray = field(default_factory=lambda: np.empty(0, ORIGINAL))
 
 
 @dataclass(frozen=True, eq=False)

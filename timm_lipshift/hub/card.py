@@ -11,6 +11,7 @@ import yaml
 from ..audit.figures import bound_text, share_text
 from ..models.registry import is_users
 from ..models.value_range import unit_text
+from .licences import licence_metadata
 from .markdown import code_block, json_list, table, text
 from .records import DATASETS, HIDDEN_PATH, Accuracy, Attack, CardRecord, Stage
 
@@ -41,7 +42,7 @@ def _metadata(record: CardRecord, title: str) -> dict[str, Any]:
     metadata: dict[str, Any] = {
         "library_name": "timm",
         "pipeline_tag": "image-classification",
-        "license": record.license,
+        **licence_metadata(record.license),
         "tags": ["timm", "image-classification", "certified-robustness", "lipschitz"],
     }
     dataset = DATASETS.get(record.dataset or "")
@@ -184,8 +185,8 @@ def _threat_model(record: CardRecord) -> Iterator[str]:
     yield (
         "It does not say that the label is right. It does not cover other norms, rotations, the decoding and "
         "resizing that come before the tensor, or half-precision and quantised copies of the model. The "
-        "bound is proven again from the weights wherever they are loaded. The default allowance for float32 "
-        "rounding is tested, not proven."
+        "bound is proven again from the weights wherever they are loaded. `certify` computes in float64, "
+        "with a proven allowance for rounding."
     )
 
 

@@ -1,29 +1,33 @@
 """Write a model as safetensors and a config, and load it back through timm."""
 
 import json
-import shutil
+import logging
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from copy import deepcopy
 from itertools import zip_longest
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, cast
 
 import timm
 import torch
+from safetensors import SafetensorError
 from timm.layers import DropPath
 from timm.models import resolve_pretrained_cfg
 from timm.models._hub import save_for_hf
 from torch import nn
 
-from ..atomic import atomic_write
-from ..audit.abstention import CONFIG_KEY, Abstention
+from ..atomic import atomic_folder, atomic_write, is_unfinished
+from ..audit.abstention import CONFIG_KEY, Abstention, stored_abstention
+from ..audit.seen import SEEN_FILE, Seen, seen_by
 from ..errors import InputError
-from ..models import CertifiedModel, weights_digest
+from ..models import CertifiedModel, class_names, weights_digest
 from ..models.builder import MODEL_FORMAT, default_cfg, fit_pretrained_cfg
-from ..models.identity import architecture_of
+from ..models.identity import architecture_of, as_loaded, source_of
 from ..models.registry import is_ours, is_users, sketch_of
 from ..models.value_range import as_value_range
+
+_log = logging.getLogger(__name__)
 
 CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "model.safetensors"
@@ -50,17 +54,28 @@ _USERS_CFG = {
 }
 
 
-def export_model(model: CertifiedModel, folder: str | Path, classes: Sequence[str] | None = None) -> None:
+def export_model(
+    model: CertifiedModel,
+    folder: str | Path,
+    classes: Sequence[str] | None = None,
+    *,
+    rule: Abstention | None = None,
+    seen: Seen | None = None,
+) -> None:
     """Write a model that timm knows so that `local-dir:FOLDER` loads it. No bound is stored.
 
-    Only the names in `classes` are written, since training may have outdated those that the model was loaded
-    with. To keep them, pass `class_names(model)`.
+    A loaded model keeps its class names and its rule for abstaining while its weights are unchanged, since
+    training may outdate both. It always keeps the fingerprints of the images that it saw. `classes`, `rule`
+    and `seen` take their place. The folder appears whole, and replaces only an export of this package.
     """
     architecture = architecture_of(model) if isinstance(model, CertifiedModel) else None
     if architecture is None:
         raise InputError(f"timm cannot build a {type(model).__name__} again. {_ALTERNATIVE}")
     if classes is not None and len(classes) != model.num_classes:
         raise InputError(f"The model has {model.num_classes} classes, but {len(classes)} names were given")
+    folder = Path(folder)
+    _require_replaceable(folder, architecture)
+    classes, seen = _lasting_names(model) if classes is None else classes, seen or seen_by(model)
     plain = deepcopy(model).to("cpu", memory_format=torch.contiguous_format)  # type: ignore[call-overload]
     cfg = getattr(plain, "pretrained_cfg", None) or resolve_pretrained_cfg(architecture).to_dict()
     plain.pretrained_cfg = {key: value for key, value in cfg.items() if key in _LASTING_KEYS}
@@ -68,18 +83,18 @@ def export_model(model: CertifiedModel, folder: str | Path, classes: Sequence[st
     if is_users(architecture):
         plain.pretrained_cfg.update(_USERS_CFG)
     fit_pretrained_cfg(plain)
-    with (
-        atomic_write(Path(folder, CONFIG_FILE)) as config_draft,
-        atomic_write(Path(folder, WEIGHTS_FILE)) as draft,
-    ):
-        save_for_hf(
-            plain,
-            str(draft.parent),
-            model_config={"label_names": list(classes)} if classes else None,
-            model_args={"format_version": MODEL_FORMAT} if is_ours(architecture) else None,
-            safe_serialization=True,
-        )
-        config = read_config(draft.parent)
+    with atomic_folder(folder, CONFIG_FILE, (WEIGHTS_FILE, SEEN_FILE)) as draft:
+        try:
+            save_for_hf(
+                plain,
+                str(draft),
+                model_config={"label_names": list(classes)} if classes else None,
+                model_args={"format_version": MODEL_FORMAT} if is_ours(architecture) else None,
+                safe_serialization=True,
+            )
+        except SafetensorError as error:
+            raise OSError(f"Could not write {folder}: {error}") from None
+        config = read_config(draft)
         # The config holds the class count already, and transformers fails on a second among the arguments.
         config.setdefault("model_args", {}).pop("num_classes", None)
         config["model_args"].pop("value_range", None)  # the attribute may have changed since it was built
@@ -87,10 +102,50 @@ def export_model(model: CertifiedModel, folder: str | Path, classes: Sequence[st
             del config["model_args"]["global_pool"]  # timm adds it, and a user's class need not take it
         if model.value_range is not None:
             config["model_args"]["value_range"] = as_value_range(model.value_range)
-        write_config(config_draft.parent, config)
-        _check_rebuilds(plain, architecture, config_draft.parent)
+        plain.pretrained_cfg["label_names"] = classes
+        if rule := rule or _lasting_rule(plain, source_of(model), f"local-dir:{folder}"):
+            config[CONFIG_KEY] = rule.model_dump()
+        write_config(draft, config)
+        if seen:
+            seen.write(draft / SEEN_FILE, weights_digest(plain))
+        _check_rebuilds(plain, architecture, draft)
         if is_users(architecture):
-            _check_loads(plain, config_draft.parent, draft)
+            _check_loads(plain, draft)
+
+
+def _require_replaceable(folder: Path, architecture: str) -> None:
+    if folder.is_file():
+        raise InputError(f"{folder} is a file and not a folder")
+    if is_unfinished(folder) or not any((folder / name).exists() for name in (CONFIG_FILE, WEIGHTS_FILE)):
+        return
+    with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
+        found = str(read_config(folder)["architecture"])
+        if found == architecture or is_ours(found):
+            return
+    raise InputError(
+        f"{folder} holds another kind of model, which an export would replace. Choose another folder"
+    )
+
+
+def _lasting_names(model: CertifiedModel) -> Sequence[str] | None:
+    if not getattr(model, "pretrained_cfg", {}).get("label_names"):
+        return None
+    if (again := as_loaded(model)) and weights_digest(again) == weights_digest(model):
+        return class_names(model)
+    _log.warning(
+        "The export has no class names, since these are not the weights that its source holds. "
+        "If they still apply, pass classes=class_names(model)"
+    )
+    return None
+
+
+def _lasting_rule(exported: CertifiedModel, *sources: str | None) -> Abstention | None:
+    """Give the first stored rule that was chosen for this very model."""
+    for source in filter(None, sources):
+        with suppress(OSError, ValueError):
+            if rule := stored_abstention(source, exported):
+                return rule
+    return None
 
 
 def _check_rebuilds(model: CertifiedModel, architecture: str, folder: Path) -> None:
@@ -108,12 +163,10 @@ def _check_rebuilds(model: CertifiedModel, architecture: str, folder: Path) -> N
             )
 
 
-def _check_loads(model: CertifiedModel, folder: Path, weights: Path) -> None:
+def _check_loads(model: CertifiedModel, folder: Path) -> None:
     """A user's function may ignore `pretrained`, and then would quietly give random weights."""
-    with TemporaryDirectory() as whole, torch.random.fork_rng([]):
-        for file in (folder / CONFIG_FILE, weights):
-            shutil.copy(file, whole)
-        if weights_digest(load_model(whole)) != weights_digest(model):
+    with torch.random.fork_rng([]):
+        if weights_digest(load_model(folder)) != weights_digest(model):
             raise InputError(
                 "The export would load with other weights. The function that is registered with timm must "
                 "pass `pretrained` and its other arguments to build_model_with_cfg"

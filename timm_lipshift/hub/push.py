@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 
 from .. import __version__
 from ..audit.abstention import stored_abstention
+from ..audit.seen import SEEN_FILE
 from ..errors import CheckFailedError, InputError
 from ..models import CertifiedModel, class_names, open_model, timm_name, weights_digest
 from ..models.shipped import SHIPPED
@@ -25,20 +26,20 @@ EXPANDED_FILE = "expanded.safetensors"
 _OTHER_WEIGHTS = ("pytorch_model.bin", EXPANDED_FILE)
 
 
-def push_model(source: str | Path, repo: str, private: bool = False) -> str:
+def push_model(source: str | Path, repo: str, private: bool = False, public: bool = False) -> str:
     """Upload weights, config and card in one commit, and give the repo's URL.
 
     `source` is a timm name, `hf-hub:REPO`, an exported folder or a run's folder. It is only read. Nothing is
     sent until the files to be uploaded have been loaded afresh and proven. Pickled weights go up as
-    safetensors.
+    safetensors. A new repo is private unless `public`; see `check_push_access`.
     """
     check_name_and_token(repo)
     with TemporaryDirectory() as folder:
         record = stage(source, Path(folder))
-        return _commit(Path(folder), record, check_push_access(repo, private))
+        return _commit(Path(folder), record, check_push_access(repo, private, public))
 
 
-def push_shipped(namespace: str, private: bool = False) -> Iterator[str]:
+def push_shipped(namespace: str, private: bool = False, public: bool = False) -> Iterator[str]:
     """Push each packaged checkpoint to `NAMESPACE/<name>.<tag>`, and yield each URL once it is up.
 
     All are proven, and all repos checked, before the first upload.
@@ -50,7 +51,7 @@ def push_shipped(namespace: str, private: bool = False) -> Iterator[str]:
         check_name_and_token(repo)
     with TemporaryDirectory() as folder:
         records = {name: stage(name, Path(folder, name)) for name in repos}
-        repos = {name: check_push_access(repo, private) for name, repo in repos.items()}
+        repos = {name: check_push_access(repo, private, public) for name, repo in repos.items()}
         for name, repo in repos.items():
             yield _commit(Path(folder, name), records[name], repo)
 
@@ -84,6 +85,7 @@ def stage(source: str | Path, folder: Path) -> CardRecord:
     shipped = shipped_name(source)
     model = open_packaged(shipped) if shipped else open_model(source)
     export_model(model, folder, class_names(model))
+    (folder / SEEN_FILE).unlink(missing_ok=True)  # it would tell anyone whether an image was trained on
     if shipped:
         _use_packaged_file(SHIPPED[shipped].path, folder)
     elif rule := stored_abstention(timm_name(source), model):
@@ -131,23 +133,25 @@ def _require_same(found: CardRecord, model: CertifiedModel, source: str | Path) 
 _LOG_IN = "Run `hf auth login`, or set HF_TOKEN, with a token that may write"
 
 
-def check_push_access(repo: str, private: bool = False) -> str:
+def check_push_access(repo: str, private: bool = False, public: bool = False) -> str:
     """Raise `InputError` unless the user may push to `repo`, and give its full name.
 
-    A missing repo is created, empty: nothing else shows that a token may create it. The visibility of an
-    existing repo is never changed, so `private` refuses a public one.
+    A missing repo is created, empty: nothing else shows that a token may create it. It is private unless
+    `public`. An existing repo's visibility is never changed, so each of the two refuses the other kind.
     """
+    if private and public:
+        raise InputError("A repo cannot be both private and public")
     check_name_and_token(repo)
     api = client()
     with hub_errors(repo):
-        # `False` would override an organisation whose repos are private by default.
-        repo = api.create_repo(repo, private=private or None, exist_ok=True).repo_id
+        repo = api.create_repo(repo, private=not public, exist_ok=True).repo_id
         api.auth_check(repo, write=True)  # anyone may "create" a repo that exists
-        is_exposed = private and not api.model_info(repo).private
-    if is_exposed:
+        differs = (private or public) and bool(api.model_info(repo).private) != private
+    if differs:
+        wanted, found = ("private", "public") if private else ("public", "private")
         raise InputError(
-            f"{repo} exists and is public, so a push to it would not be private. "
-            "Make it private in its settings on the Hub, or choose another repo"
+            f"{repo} exists and is {found}, so a push to it would not be {wanted}. "
+            f"Make it {wanted} in its settings on the Hub, or choose another repo"
         )
     return repo
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self
@@ -126,7 +125,7 @@ class CardRecord(Part):
     input_size: tuple[Count, Count, Count]
     value_range: tuple[float, float] | None = None
     classes: tuple[str, ...]
-    license: Name
+    license: str
     lipschitz: NonNegative
     weights_sha256: Digest
     """Of the weights as loaded: `weights_digest`."""
@@ -168,7 +167,7 @@ def describe(model: CertifiedModel, name: str, file: Path) -> CardRecord:
         input_size=(model.in_chans, *model.img_size),
         value_range=model.value_range,
         classes=class_names(model),
-        license=licence if re.fullmatch(r"[a-z0-9][a-z0-9.-]*", licence) else "other",
+        license=licence,
         lipschitz=model.lipschitz_constant(),
         weights_sha256=weights_digest(model),
         file_sha256=file_digest,

@@ -1,5 +1,6 @@
 """Find the names that timm knows a model object by."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from ..errors import InputError
 from .base import CertifiedModel
 from .lipshift import LipShiFT
 from .lipshiftv2 import LipShiFTv2
-from .loading import class_names, open_model, shape_of, timm_name, weights_digest
+from .loading import class_names, open_model, shape_of, weights_digest
 from .shipped import SHIPPED
 from .value_range import as_value_range
 
@@ -21,17 +22,36 @@ def architecture_of(model: CertifiedModel) -> str | None:
     return getattr(model, "pretrained_cfg", {}).get("architecture") or _FAMILIES.get(type(model))
 
 
-def stored_name(model: CertifiedModel) -> str | None:
-    """Give the shipped name or the folder that a model was loaded from, if that still loads the same."""
+def folder_of(model: CertifiedModel) -> Path | None:
+    """Give the export that a model was loaded from."""
     cfg = getattr(model, "pretrained_cfg", {})
+    return Path(cfg["file"]).absolute() if cfg.get("source") == "local-dir" and cfg.get("file") else None
+
+
+def source_of(model: CertifiedModel) -> str | None:
+    """Give the timm name that a model was loaded by. The model, or what the name loads, may have changed."""
+    cfg = getattr(model, "pretrained_cfg", {})
+    if folder := folder_of(model):
+        return f"local-dir:{folder}"
+    if cfg.get("hf_hub_id"):
+        return f"hf-hub:{cfg['hf_hub_id']}"
     name = f"{cfg.get('architecture')}.{cfg.get('tag')}"
-    source = cfg.get("file") if cfg.get("source") == "local-dir" else name if name in SHIPPED else None
+    return name if name in SHIPPED else None
+
+
+def as_loaded(model: CertifiedModel) -> CertifiedModel | None:
+    """Load a model's source again, to compare with."""
     try:
         with torch.random.fork_rng([]):
-            is_same = source and identity_of(open_model(source)) == identity_of(model)
+            return open_model(source) if (source := source_of(model)) else None
     except InputError:
         return None
-    return timm_name(source) if source and is_same else None
+
+
+def stored_name(model: CertifiedModel) -> str | None:
+    """Give the timm name that a model was loaded by, if that still loads the same."""
+    again = as_loaded(model)
+    return source_of(model) if again and identity_of(again) == identity_of(model) else None
 
 
 def identity_of(model: CertifiedModel) -> tuple[Any, ...]:

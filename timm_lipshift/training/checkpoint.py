@@ -5,18 +5,18 @@ import json
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..atomic import atomic_write
+from ..atomic import atomic_write, exclusive
 from ..data import GeneratedSet, ImageSet, Splits
 from ..errors import InputError
 from ..models.loading import tensors_digest
@@ -68,27 +68,28 @@ def check_usable(output: Path, resume: bool) -> None:
 
 @contextmanager
 def locked(output: Path) -> Iterator[None]:
-    """The system frees the lock when its process dies, so a killed run leaves none to clear."""
     output.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(output / ".lock")
-    try:
-        lock.acquire(timeout=0)
-    except Timeout:
-        raise InputError(
-            f"Another run is using {output} now. Wait for it, stop it, or choose another --output"
-        ) from None
-    try:
+    with ExitStack() as held:
+        try:
+            held.enter_context(exclusive(output / ".lock", wait=False))
+        except Timeout:
+            raise InputError(
+                f"Another run is using {output} now. Wait for it, stop it, or choose another --output"
+            ) from None
         yield
-    finally:
-        lock.release()
 
 
 @contextmanager
 def replacing(output: Path, target: Path) -> Iterator[Path]:
-    """Draft a file or a folder of a run. The run's lock makes its scratch folder safe to clear."""
+    """Draft a file of a run. The run's lock makes its scratch folder safe to clear."""
+    with writing(target), atomic_write(target, output / ".partial") as draft:
+        yield draft
+
+
+@contextmanager
+def writing(target: Path) -> Iterator[None]:
     try:
-        with atomic_write(target, output / ".partial") as draft:
-            yield draft
+        yield
     except (OSError, SafetensorError) as error:
         raise OSError(
             f"Could not write {target} ({error}). Any earlier checkpoint is intact: "

@@ -4,7 +4,7 @@ import json
 import math
 import sys
 from collections.abc import Collection
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, cast
 
@@ -14,14 +14,14 @@ import yaml
 
 from .. import __version__
 from ..audit import evaluate
-from ..audit.abstention import stored_abstention
 from ..audit.results import place_of
+from ..audit.seen import Seen
 from ..bounds.convolution import frequency_flops
 from ..data import GeneratedSet
 from ..data.memory import host_memory
 from ..data.readers.listing import anchored
 from ..errors import CertificationError, InputError
-from ..hub import export_model, load_model, store_abstention
+from ..hub import export_model, load_model
 from ..layers.limits import (
     MOST_CONVOLVED_PIXELS,
     require_affordable_size,
@@ -34,7 +34,7 @@ from ..models.lipshift import Block
 from ..models.registry import is_ours, sketch_of
 from ..models.value_range import as_value_range, unit_text
 from ..terminal import printable_lines
-from . import checkpoint, finetune, recipe, runtime
+from . import checkpoint, finetune, held_out, recipe, runtime
 from .checkpoint import (
     Progress,
     check_processes_agree,
@@ -78,13 +78,13 @@ def _train(
         with world.together():
             if world.is_main and was_used:
                 held.enter_context(checkpoint.locked(output))
-        trainer, pseudo_labels = _prepare(config, output, resume, keep)
+        trainer, pseudo_labels, seen = _prepare(config, output, resume, keep)
         with world.together():
             if world.is_main and not was_used:
                 held.enter_context(checkpoint.locked(output))
                 checkpoint.check_usable(output, resume=False)  # another run may have come and gone since
             if world.is_main:
-                _begin(trainer, pseudo_labels)
+                _begin(trainer, pseudo_labels, seen)
         accelerator = trainer.accelerator
         held.callback(lambda: [tracker.finish() for tracker in accelerator.trackers])
         trainer.fit()
@@ -93,7 +93,7 @@ def _train(
             accelerator.log(
                 {f"test/{key}": results[key] for key in ("clean", "vra")}, step=trainer.total_steps
             )
-    accelerator.end_training()
+    accelerator.state.destroy_process_group()  # `end_training` would finish the trackers again
     return results
 
 
@@ -109,8 +109,8 @@ def prepare(
 
 def _prepare(
     config: TrainConfig, output: Path, resume: bool, keep: Collection[str] | None
-) -> tuple[Trainer, PseudoLabels | None]:
-    """Pseudo-labels are given if they are new, and so have still to be saved."""
+) -> tuple[Trainer, PseudoLabels | None, Seen | None]:
+    """Pseudo-labels and fingerprints are given if they are new, and so have still to be saved."""
     world, notes = World(), []
     with world.together():
         runtime.check_trackers(config)
@@ -170,6 +170,7 @@ def _prepare(
             check_limits(config, sketch, world.size)
         images_to_see = config.epochs * len(splits.train) * (1 + data.generated_ratio if generated else 1)
         images_to_see = min(images_to_see, config.batch_size * (config.max_steps or sys.maxsize))
+        seen = None if earlier else held_out.at_start(source, data, pseudo_labels)
         choices = runtime.choose(config, model, int(images_to_see))
 
     progress = earlier or Progress(config.model_dump(), choices, digest, data_outline=outline, origin=origin)
@@ -181,7 +182,7 @@ def _prepare(
     progress.choices.update({"device": choices["device"], "threads": threads})
     trainer = Trainer(config, model, splits, generated, progress, output, restore=earlier is not None)
     trainer.notes = notes
-    return trainer, None if earlier else pseudo_labels
+    return trainer, None if earlier else pseudo_labels, seen
 
 
 def check_before_reading(config: TrainConfig, processes: int) -> None:
@@ -253,8 +254,10 @@ def _kept_values(model: CertifiedModel) -> float:
     )
 
 
-def _begin(trainer: Trainer, pseudo_labels: PseudoLabels | None) -> None:
+def _begin(trainer: Trainer, pseudo_labels: PseudoLabels | None, seen: Seen | None) -> None:
     config = trainer.config
+    if seen:
+        held_out.save(trainer.output, seen)
     if pseudo_labels:
         pseudo_labels.save(trainer.output)
     settings = yaml.safe_dump(config.model_dump(), sort_keys=False, allow_unicode=True)
@@ -297,22 +300,22 @@ def _summary(trainer: Trainer) -> list[str]:
 def export_and_measure(trainer: Trainer) -> dict[str, Any]:
     """The final figures are of the files that users will load, not of the model in memory."""
     config, splits, progress, output = trainer.config, trainer.splits, trainer.progress, trainer.output
-    with checkpoint.replacing(output, output / "model") as draft:
-        model = finetune.exportable(trainer.model, config.model, splits.train, progress.origin)
-        export_model(model, draft, splits.train.classes)
-        del model  # a placed model is large
-        if (output / "model").exists():  # resuming a finished run exports the same weights again
-            with suppress(OSError, ValueError):
-                if rule := stored_abstention(f"local-dir:{output / 'model'}", load_model(draft)):
-                    store_abstention(draft, rule)
+    seen = held_out.saved(output, progress).adding(splits.seen)
+    model = finetune.exportable(trainer.model, config.model, splits.train, progress.origin)
+    with checkpoint.writing(output / "model"):
+        export_model(model, output / "model", splits.train.classes, seen=seen)
+    del model  # a placed model is large
+    splits, overlap = held_out.unseen(splits, seen)
+    sizes = splits.test_originals["size"].tolist()
     majority_class, baseline = majority_baseline(splits.train, splits.test)
     exported = load_model(output / "model")
     results = {
         "format_version": RESULTS_FORMAT,
-        **evaluate(exported.to(trainer.accelerator.device), splits.test, config.eps),
+        **evaluate(exported.to(trainer.accelerator.device), splits.test, config.eps, sizes),
         "majority_baseline": baseline,
         "majority_class": majority_class,
         "split": splits.test_name,
+        "overlap": overlap,
         "model": config.model.name,
         "weights_sha256": weights_digest(exported),
         "fine_tuned_from": progress.origin,

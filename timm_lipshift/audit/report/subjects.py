@@ -17,6 +17,8 @@ from PIL import Image
 from torch import Tensor
 
 from ...data import open_samples
+from ...data.fingerprints import pixel_digest
+from ...data.splits import HELD_OUT
 from ...errors import CertificationError, InputError
 from ...models import CertifiedModel, weights_digest
 from ...models.pixels import converted
@@ -25,10 +27,11 @@ from ..abstention import rule_text, stored_abstention
 from ..adversarial import minimum_norm_l2
 from ..calibration import ThresholdRow, threshold_table
 from ..certification import Certification
-from ..inputs import map_between, pixel_digest
+from ..inputs import map_between
 from ..metrics import Tally, count_weaker_in_their_files, resize_caveat, vra
 from ..records import CertificateFile, ImageRecord, LayerRecord, read_certificate
 from ..results import RunResults, read_run, run_of
+from ..seen import Seen, included_text, left_out_text, seen_by, unchecked_text
 from ..verification import model_source
 
 _SHOWN = 8
@@ -101,8 +104,8 @@ class Subject:
     model: CertifiedModel | None = None
 
     def radius(self, image: ImageRecord) -> float:
-        """In the pixels that the certificate's `eps` is in."""
-        return image.radius_in(self.certificate.threat_model.eps_in)
+        """The one that the certificate compares with `eps`."""
+        return image.radius_in(self.certificate.threat_model.original_pixels)
 
     @property
     def history(self) -> list[dict[str, Any]]:
@@ -118,9 +121,27 @@ class Subject:
         data, summary = self.certificate.data, self.certificate.summary
         weaker = count_weaker_in_their_files(self.certificate)
         found = [resize_caveat(weaker) if weaker else ""]
-        if self.run and summary.clean is not None:
-            found.append(self.run.caveat(data.source, data.split, None if data.limit else summary.images))
+        found += [left_out_text(data.seen)]
+        if summary.clean is not None:
+            found += [included_text(summary.images - len(self._unseen))]
+            found += [unchecked_text(self._seen) if data.split == HELD_OUT else ""]
+            if self.run and not self._seen:
+                found.append(self.run.caveat(data.source, data.split, None if data.limit else summary.images))
         return [caveat for caveat in found if caveat]
+
+    @property
+    def overlap(self) -> str:
+        """Say what the table of thresholds did about training images."""
+        count = len(self.certificate.results) - len(self._unseen)
+        return ". ".join(filter(None, (left_out_text(count), unchecked_text(self._seen))))
+
+    @cached_property
+    def _seen(self) -> Seen | None:
+        return seen_by(self.model) if self.model else None
+
+    @cached_property
+    def _unseen(self) -> list[ImageRecord]:
+        return [image for image in self.certificate.results if image.sha256 not in (self._seen or ())]
 
     def share_beyond(self, radii: np.ndarray) -> np.ndarray:
         results = self.certificate.results
@@ -130,7 +151,7 @@ class Subject:
 
     def by_class(self) -> list[tuple[str, Any]]:
         """Summarise each true class or, without labels, each predicted one."""
-        eps, original_pixels = self.certificate.summary.eps, bool(self.certificate.threat_model.eps_in)
+        eps, original_pixels = self.certificate.summary.eps, self.certificate.threat_model.original_pixels
         tallies: dict[int, Tally] = defaultdict(lambda: Tally([eps], original_pixels))
         for image in self.certificate.results:
             if (index := image.label if image.true_label is None else image.true_label) is not None:
@@ -145,8 +166,8 @@ class Subject:
         return Counter((image.true_label, image.label) for image in results if image.true_label is not None)
 
     def thresholds(self) -> list[ThresholdRow]:
-        results = self.certificate.results
-        if self.certificate.summary.clean is None:
+        results = self._unseen
+        if self.certificate.summary.clean is None or not results:
             return []
         right = [image.label == image.true_label for image in results]
         return threshold_table([image.radius for image in results], right, self.certificate.summary.eps)

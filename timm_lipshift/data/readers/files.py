@@ -65,6 +65,11 @@ def is_image(name: str) -> bool:
     return name.lower().endswith(_IMAGE_SUFFIXES)
 
 
+def name_from(root: Path, name: str) -> str:
+    """A table may name an image outside its folder by an absolute path, which no certificate should hold."""
+    return Path(os.path.relpath(name, root)).as_posix() if name.startswith("/") else name
+
+
 def wrapping_depth(paths: list[RelativePath]) -> int:
     """How many folders hold all of these files."""
     return len(os.path.commonprefix([path[:-1] for path in paths]))
@@ -198,7 +203,7 @@ class ImageFiles(EncodedImages):
         return len(self.paths)
 
     def name(self, row: int) -> str:
-        return str(PurePosixPath(*self.paths[row]))
+        return name_from(self._tree.root, str(PurePosixPath(*self.paths[row])))
 
     def origin(self, row: int) -> str:
         return str(self._tree.locate(self.paths[row]))

@@ -1,0 +1,79 @@
+"""The images that a model saw in training. An export keeps their fingerprints, and a push leaves them out."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from zipfile import BadZipFile
+
+import numpy as np
+
+from ..data.fingerprints import fingerprint
+from ..errors import InputError
+from ..models import CertifiedModel, weights_digest
+from ..models.identity import folder_of
+
+SEEN_FILE = "seen-images.npz"
+
+
+@dataclass(frozen=True, eq=False)
+class Seen:
+    fingerprints: np.ndarray
+    """Sorted."""
+    whole: bool
+    """False if the model was also trained on other images, as a starting model's or in a user's loop."""
+
+    def __contains__(self, digest: object) -> bool:
+        """Take an image's `pixel_digest`."""
+        try:
+            wanted = np.uint64(fingerprint(str(digest)))
+        except (ValueError, OverflowError):  # a report shows certificates that nobody has checked
+            return False
+        place = self.fingerprints.searchsorted(wanted)
+        return bool(place < len(self.fingerprints) and self.fingerprints[place] == wanted)
+
+    def adding(self, fingerprints: np.ndarray) -> "Seen":
+        return Seen(np.union1d(self.fingerprints, fingerprints), self.whole)
+
+    def write(self, path: Path, weights: str = "") -> None:
+        """`weights` is the digest of the model that saw them."""
+        np.savez(path, fingerprints=self.fingerprints, whole=self.whole, weights=weights)
+
+    @classmethod
+    def read(cls, path: Path, weights: str = "") -> "Seen":
+        """Other `weights` may have been trained further, on images that are not listed."""
+        try:
+            with path.open("rb") as stream, np.load(stream) as file:
+                is_whole = bool(file["whole"]) and str(file["weights"]) == weights
+                return cls(np.unique(file["fingerprints"].astype(np.uint64, casting="safe")), is_whole)
+        except (BadZipFile, EOFError, KeyError, TypeError, ValueError) as error:
+            raise InputError(
+                f"{path} is damaged ({error}). Put back a good copy, or delete it to go without the check "
+                "for training images"
+            ) from None
+
+
+def seen_by(model: CertifiedModel) -> Seen | None:
+    """Give the fingerprints in the folder that a model was loaded from, if there are any."""
+    folder = folder_of(model)
+    if folder is None or not (folder / SEEN_FILE).is_file():
+        return None
+    return Seen.read(folder / SEEN_FILE, weights_digest(model))
+
+
+def unchecked_text(seen: Seen | None) -> str:
+    """Say what a claim that images are held out cannot rest on."""
+    if seen is None:
+        return "Overlap with the model's training images could not be checked: it keeps no fingerprints"
+    if not seen.whole:
+        return (
+            "Overlap could not be checked with some training images, such as a starting model's: "
+            "the model keeps no fingerprints of those"
+        )
+    return ""
+
+
+def left_out_text(count: int) -> str:
+    return f"Left out {count:,} image(s) that the model saw in training" if count else ""
+
+
+def included_text(count: int) -> str:
+    return f"{count:,} of these are the model's training images, which flatter it" if count else ""
