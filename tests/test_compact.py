@@ -14,10 +14,12 @@ from timm_lipshift.audit import minimum_norm_l2
 from timm_lipshift.cli.main import main, parse
 from timm_lipshift.cli.training import _plan
 from timm_lipshift.data import load_splits
-from timm_lipshift.layers import BatchCenter, PatchConv
+from timm_lipshift.hub import export_model
+from timm_lipshift.layers import BatchCenter, InputFilter, PatchConv
 from timm_lipshift.layers.conv import orthogonal_
 from timm_lipshift.models import LipShiFT, open_model
 from timm_lipshift.models.compact import CompactLipShiFT
+from timm_lipshift.models.lipshift import Block
 from timm_lipshift.models.placement import (
     compact_from,
     compact_inside,
@@ -38,12 +40,15 @@ def trained_looking(widths, depths, **arguments):
             orthogonal_(layer.weight)
         elif isinstance(layer, BatchCenter):
             layer.bias.data.normal_(0, 0.1), layer.running_mean.normal_(0, 0.1)
+        elif isinstance(layer, InputFilter):
+            layer.damping.uniform_(0, 0.9)
     compact.head.fc.weight.data.normal_(0.3), compact.head.fc.bias.data.normal_(0, 0.01)
     return compact.eval()
 
 
 def place(compact, **shape):
     arguments = {"in_chans": compact.in_chans, "img_size": compact.img_size, "num_classes": 4}
+    arguments["input_filter"] = hasattr(compact.stem, "filter")
     model = timm.create_model("lipshift_t", **shape, **arguments)
     model.load_state_dict(placed(compact, model))
     return model.eval()
@@ -51,7 +56,8 @@ def place(compact, **shape):
 
 @pytest.fixture(
     params=[
-        ((16, 32), (2, 6), {"img_size": 8}, {"embed_dim": 24, "depths": (3, 7)}),
+        ((16, 32), (2, 6), {"img_size": 8}, {"embed_dim": 24, "depths": (3, 7), "skip_gains": False}),
+        ((16, 32), (2, 8), {"img_size": 8, "input_filter": True}, {"embed_dim": 24, "depths": (3, 9)}),
         ((2, 34, 18), (1, 2, 2), {"img_size": (9, 6), "in_chans": 1}, {"embed_dim": 32, "depths": (1, 2, 3)}),
         (
             (10, 14),
@@ -69,8 +75,9 @@ def pair(request):
 
 def test_a_placed_network_has_the_same_logits_and_radii(pair):
     compact, model, x = pair
-    torch.testing.assert_close(model(x), compact(x), atol=2e-3, rtol=0)
-    assert model.lipschitz_constant() < 1.01 * compact.lipschitz_constant()
+    gain = 1 if model.stages[0][1].skip_gain is None else 8
+    torch.testing.assert_close(model(x) / gain, compact(x), atol=2e-3, rtol=0)
+    assert model.lipschitz_constant() / gain < 1.01 * compact.lipschitz_constant()
     assert (model.certify(x).radius > 0.99 * compact.certify(x).radius - 0.01).all()
     assert sum(bool(block.scale.any()) for stage in model.stages for block in list(stage)[1:]) == sum(
         compact.depths
@@ -164,7 +171,58 @@ def test_a_run_exports_the_real_architecture(run):
     torch.testing.assert_close(model.train()(x), model.eval()(x))
 
 
-def test_float16_is_refused_before_any_weight_is_lost(run):
+@pytest.fixture(scope="module")
+def digits():
+    test = load_splits("digits").test
+    return test.images / 255, test.labels
+
+
+@torch.no_grad()
+def test_placed_weights_have_ordinary_features_and_run_in_half_precision(run, digits):
+    model, x = open_model(run), digits[0][:64]
+    features = timm.create_model(f"local-dir:{run / 'model'}", pretrained=True, features_only=True).eval()
+    for wide, half in zip(features(x), features.half()(x.half()), strict=True):
+        assert 0.1 < wide.square().mean().sqrt() < 10
+        assert (half - wide).norm() < 0.01 * wide.norm()
+    labels = model(x).argmax(1)
+    with torch.autocast("cpu", torch.float16):
+        assert torch.equal(model(x).argmax(1), labels)
+    assert torch.equal(model.half()(x.half()).argmax(1), labels)
+
+
+def test_plain_adamw_fine_tunes_placed_weights_and_keeps_their_radii(run, digits):
+    # As timm's own script loads a checkpoint, into a model with the paper's DropPath.
+    shape = {"embed_dim": 48, "depths": (3, 2), "in_chans": 1, "img_size": 8, "drop_rate": 0}
+    model = timm.create_model("lipshift_t", **shape, checkpoint_path=run / "model" / "model.safetensors")
+    (x, y), optimizer = digits, torch.optim.AdamW(model.parameters(), 1e-4)
+    before, losses = model.certify(x[:32]).radius, []
+    for _ in range(8):
+        optimizer.zero_grad()
+        loss = torch.nn.functional.cross_entropy(model(x[:128]), y[:128])
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+    assert losses == sorted(losses, reverse=True)
+    after, exact = (model.certify(x[:32], exact=exact).radius for exact in (False, True))
+    assert after.mean() > 0.97 * before.mean() and (exact - after).max() < 2e-3
+
+
+@pytest.mark.parametrize(("gain", "scale"), [(2**-12, 1), (0.3, 0), (-1.7, 0.5), (1, 0)])
+def test_a_skip_gain_is_inside_the_bound(gain, scale):
+    block = Block(12, scale, 0.2, 0, skip_gain=True).double().eval()
+    block.skip_gain.fill_(gain)
+    plain, x = Block(12, scale, 0.2, 0).double().eval(), torch.randn(1, 12, 3, 3).double()
+    plain.load_state_dict(block.state_dict(), strict=False)
+    torch.testing.assert_close(block(x), plain(x) + (gain - 1) * block.shift(x))
+    bound = block.lipschitz_constant((12, 3, 3))
+    assert bound == pytest.approx(plain.lipschitz_constant((12, 3, 3)) - 1 + abs(gain))
+    jacobian = torch.autograd.functional.jacobian(block, x).view(108, 108)
+    assert torch.linalg.matrix_norm(jacobian, 2) <= bound
+
+
+def test_without_skip_gains_float16_is_refused_before_any_weight_is_lost(tmp_path):
+    compact, run = trained_looking((16, 32), (2, 2), img_size=8, in_chans=1), tmp_path / "model"
+    export_model(place(compact, embed_dim=24, depths=(3, 2), skip_gains=False), run)
     model, x = open_model(run), torch.rand(4, 1, 8, 8)
     logits = model(x)
     for attempt in (

@@ -1,6 +1,7 @@
 # The shipped lipshift_t.cifar10_v2.
 base: lipshift_compact
 model:
+  input_filter: false
   compact_widths: [32, 128, 256, 512]
 data:
   crop_padding: 2

@@ -1,6 +1,7 @@
 # The shipped lipshift_t.cifar100_v1.
 base: lipshift_compact
 model:
+  input_filter: false
   compact_widths: [16, 96, 256, 512]
 data:
   source: cifar100

@@ -1,6 +1,7 @@
 # lipshift_t on Tiny ImageNet.
 base: lipshift_compact_cifar100
 model:
+  input_filter: true
   compact_widths: [8, 32, 128, 512]
   compact_depths: [1, 1, 4, 2]
 data:

@@ -1,6 +1,7 @@
 # The paper's family in minutes on a CPU: three narrow blocks whose branches outweigh their skips.
 base: lipshiftv2_pico
 model:
+  input_filter: false
   name: lipshift_t_light
   depths: [0, 1, 1, 1]
   drop_rate: 0

@@ -1,6 +1,7 @@
 # The first stage of lipshift_t.tiny_imagenet. Its early widths are as narrow as a JPEG's detail allows.
 base: lipshift_compact_tiny_imagenet
 model:
+  input_filter: false
   compact_widths: [8, 32, 128, 448]
   compact_depths: [1, 1, 4, 4]
 data:

@@ -1,5 +1,7 @@
 # The shipped lipshiftv2_nano.cifar100.
 base: lipshiftv2_nano
+model:
+  input_filter: false
 data:
   source: cifar100
   crop_padding: 1

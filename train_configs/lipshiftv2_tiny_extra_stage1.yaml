@@ -1,5 +1,7 @@
 # The first stage of the shipped lipshiftv2_tiny.cifar10_extra. Its card lists the images to give as --generated.
 base: lipshiftv2_tiny
+model:
+  input_filter: false
 data:
   jitter: 0.15
   erase: 6

@@ -64,11 +64,16 @@ class Rounding:
             max(self.peak, other.peak * max(self.gain + self.offset, 1)),
         )
 
+    def plus(self, other: "Rounding") -> "Rounding":
+        """Model `f(x) + g(x)`, where this models f."""
+        gain, offset = self.gain + other.gain, self.offset + other.offset
+        slope = self.slope + other.slope + _UNIT_ROUNDOFF * gain
+        floor = self.floor + other.floor + _UNIT_ROUNDOFF * offset
+        return Rounding(gain, offset, slope, floor, self.peak + other.peak)
+
     def plus_input(self) -> "Rounding":
         """Model `x + f(x)`, where this models f."""
-        gain = self.gain + 1
-        slope, floor = self.slope + _UNIT_ROUNDOFF * gain, self.floor + _UNIT_ROUNDOFF * self.offset
-        return Rounding(gain, self.offset, slope, floor, self.peak + 1)
+        return self.plus(Rounding())
 
     @property
     def ceiling(self) -> float:

@@ -69,6 +69,16 @@ def conv3x3_as_product(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return F.linear(patches.flatten(3), weight.flatten(1), bias).permute(0, 3, 1, 2)
 
 
+def _conv3x3(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    if fused.applies(x) and _convolves_image_by_image(x):
+        return conv3x3_as_product(x, weight, bias)
+    return F.conv2d(x, weight, bias, padding=1)
+
+
+def _rounding_of_tap(matrix: Tensor, bias: Tensor | None, positions: int) -> Rounding:
+    return Rounding.of_linear(matrix, bias, positions, gain=matrix_norm(Enclosure(matrix, matrix.abs())))
+
+
 @provable
 @register_notrace_module
 class PatchConv(LipschitzLayer):
@@ -165,7 +175,11 @@ class PatchConv(LipschitzLayer):
 @provable
 @register_notrace_module
 class LiResConv(LipschitzLayer):
-    """`x + scale * conv3x3(x)`, zero-padded, and bounded as the one convolution it is (Hu et al. 2023)."""
+    """`x + scale * conv3x3(x)`, zero-padded, and bounded as the one convolution it is (Hu et al. 2023).
+
+    With `centre_apart`, eval mode sums the centre tap apart from the others. Where those are far smaller,
+    one running sum could swallow them, and the allowance for that would take most of each radius.
+    """
 
     def __init__(
         self,
@@ -173,8 +187,10 @@ class LiResConv(LipschitzLayer):
         scale: float = 0.2,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
+        centre_apart: bool = False,
     ) -> None:
         super().__init__()
+        self.centre_apart = centre_apart
         self.weight = nn.Parameter(torch.empty(channels, channels, 3, 3, device=device, dtype=dtype))
         self.bias = nn.Parameter(torch.zeros(channels, device=device, dtype=dtype))
         self.scale = nn.Parameter(torch.full((channels,), float(scale), device=device, dtype=dtype))
@@ -183,10 +199,12 @@ class LiResConv(LipschitzLayer):
     def forward(self, x: Tensor) -> Tensor:
         if self.training and fused.applies(x) and winograd.pays(x):
             mixed = winograd.conv3x3(x, self.weight) + self.bias[:, None, None]
-        elif fused.applies(x) and _convolves_image_by_image(x):
-            mixed = conv3x3_as_product(x, self.weight, self.bias)
+        elif self.centre_apart and not self.training:
+            centre = self.weight[:, :, 1:2, 1:2]
+            mixed = F.linear(x.permute(0, 2, 3, 1), centre.flatten(1)).permute(0, 3, 1, 2)
+            mixed = mixed + _conv3x3(x, self.weight - F.pad(centre, (1, 1, 1, 1)), self.bias)
         else:
-            mixed = F.conv2d(x, self.weight, self.bias, padding=1)
+            mixed = _conv3x3(x, self.weight, self.bias)
         return torch.addcmul(x, self.scale[:, None, None], mixed)
 
     def is_matrix(self) -> bool:
@@ -211,11 +229,14 @@ class LiResConv(LipschitzLayer):
         taps = taps or self.taps(size[0])
         matrix, bias, positions = self._affine(size, taps)
         # Each pixel enters nine patches, which triples the norm, unless only the centre counts.
-        product = (
-            Rounding.of_linear(matrix, bias, positions, gain=matrix_norm(Enclosure(matrix, matrix.abs())))
-            if taps.value.shape[2] == 1
-            else Rounding.of_linear(3 * matrix, bias, positions)
-        )
+        if taps.value.shape[2] == 1:
+            product = _rounding_of_tap(matrix, bias, positions)
+        elif self.centre_apart:
+            others = taps.value.flatten(2).index_fill(2, torch.tensor(4), 0).flatten(1)
+            product = _rounding_of_tap(taps.value[:, :, 1, 1], None, positions)
+            product = product.plus(Rounding.of_linear(3 * others, bias, positions))
+        else:
+            product = Rounding.of_linear(3 * matrix, bias, positions)
         whole = product.then(Rounding.of(math.prod(size), self._largest_scale(size))).plus_input()
         if taps.value.shape[2] != 1:
             return whole

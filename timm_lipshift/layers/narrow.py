@@ -149,21 +149,31 @@ class NarrowLiRes(nn.Module):
 
 
 class NarrowResidual(nn.Module):
-    """`x + scale * MaxMin(branch(x))`. The written pairs come out first, and then all else that was held."""
+    """`skip_gain * x + scale * MaxMin(branch(x))`. The written pairs come out first, then all others."""
 
     scale: Tensor
+    skip_gain: Tensor | None
 
-    def __init__(self, channels: Channels, written: Sequence[int], branch: nn.Module, scale: Tensor) -> None:
+    def __init__(
+        self,
+        channels: Channels,
+        written: Sequence[int],
+        branch: nn.Module,
+        scale: Tensor,
+        skip_gain: Tensor | None,
+    ) -> None:
         super().__init__()
         others = sorted(set(channels.held) - set(written))
         self.output = Channels([*written, *others], channels.width)
         self.pick, self.branch = Pick(channels.held, self.output.held), branch
         self.lengths = [len(written) // 2, len(written) // 2, len(others)]
         self.register_buffer("scale", by_channel(scale, written))
+        self.register_buffer("skip_gain", skip_gain)
 
     def forward(self, x: Tensor) -> Tensor:
         (first, second), scales = self.branch(x).chunk(2), self.scale.chunk(2)
-        high, low, others = self.pick(x).split(self.lengths)
+        skip = self.pick(x) if self.skip_gain is None else self.pick(x) * self.skip_gain
+        high, low, others = skip.split(self.lengths)
         high = torch.addcmul(high, scales[0], torch.maximum(first, second))
         return torch.cat([high, torch.addcmul(low, scales[1], torch.minimum(first, second)), others])
 

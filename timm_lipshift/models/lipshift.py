@@ -34,13 +34,18 @@ from ..layers.integrity import IDENTITIES_AT_INFERENCE
 from ..layers.narrow import BatchLast, Channels, Narrowed, NarrowResidual, Pick
 from .base import CertifiedModel
 from .builder import build, fill_filter, record_shape, require_counts, require_rates, stem_of, variant_cfgs
-from .placement import NO_FLOAT16, State, compact_from, has_placed_gain, is_compact, placed
+from .placement import NO_FLOAT16, State, compact_from, has_placed_gain, is_compact, is_placed, placed
 from .widening import expand_core
 
 
 @provable
 class Block(LipschitzLayer):
-    """Shift, then add `scale * MaxMin(LiResConv(CenterNorm(x)))`."""
+    """Shift, then add `scale * MaxMin(LiResConv(CenterNorm(x)))`.
+
+    With a `skip_gain`, that fixed number multiplies the skip connection. It starts at the paper's 1.
+    """
+
+    skip_gain: Tensor | None
 
     def __init__(
         self,
@@ -49,15 +54,27 @@ class Block(LipschitzLayer):
         conv_scale: float,
         drop_path: float,
         shift_divisions: int = 12,
+        skip_gain: bool = False,
         **factory: Any,
     ) -> None:
         super().__init__()
         self.shift = Shift(shift_divisions)
         self.norm = CenterNorm(width, **factory)
-        self.conv = LiResConv(width, conv_scale, **factory)
+        self.conv = LiResConv(width, conv_scale, **factory, centre_apart=skip_gain)
         self.act = MaxMin()
         self.scale = nn.Parameter(torch.full((width,), float(scale), **factory))
         self.drop_path = DropPath(drop_path) if drop_path else nn.Identity()
+        self.register_buffer("skip_gain", torch.ones((), **factory) if skip_gain else None)
+
+    def _load_from_state_dict(self, state: State, prefix: str, *arguments: Any) -> None:
+        if (scale := state.get(f"{prefix}scale")) is not None:
+            if self.skip_gain is not None:  # weights that have none were trained at 1
+                state.setdefault(f"{prefix}skip_gain", scale.new_ones(()))
+            if has_placed_gain(scale) and self.scale.dtype == torch.float16:
+                raise InputError(NO_FLOAT16)
+            if is_placed(scale, state.get(f"{prefix}skip_gain")):  # its skip is too faint to stand in
+                self.drop_path = nn.Identity().train(self.training)
+        super()._load_from_state_dict(state, prefix, *arguments)
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.shift(x)
@@ -71,7 +88,8 @@ class Block(LipschitzLayer):
         branch = self.drop_path(self.act(self.conv(self.norm(x))))
         if may_rest:  # zero times infinity must not spoil what the proof takes for a plain shift
             branch = torch.where(self.scale.any(), branch, branch.nan_to_num(0.0, 0.0, 0.0))
-        return torch.addcmul(x, self.scale[:, None, None], branch)
+        gain = self.skip_gain
+        return torch.addcmul(x if gain is None else x * gain, self.scale[:, None, None], branch)
 
     @torch.jit.unused
     def _refuse_float16_autocast(self, x: Tensor) -> None:
@@ -83,7 +101,7 @@ class Block(LipschitzLayer):
     @torch.jit.unused
     def _rests(self) -> bool:
         """A branch at scale zero adds nothing."""
-        return not self.scale.any()
+        return not self.scale.any() and (self.skip_gain is None or bool(self.skip_gain == 1))
 
     @torch.jit.unused
     def _learns(self) -> bool:
@@ -110,18 +128,25 @@ class Block(LipschitzLayer):
         channels = size[0]
         largest_scale = float(weights(self.scale, channels).magnitude.max())
         # No path lets a resting kernel reach the output, so a tap of zeros stands for it.
-        taps = self.conv.taps(channels) if largest_scale else Enclosure.exact(torch.zeros(1, 1, 1, 1))
+        taps = Enclosure.exact(torch.zeros(1, 1, 1, 1)) if self._rests() else self.conv.taps(channels)
         worst_case = self.norm.worst_case(size).then(self.conv.worst_case(size, taps))
         worst_case = worst_case.then(WorstCase(1, largest_scale)).plus_input()
-        if not largest_scale:
+        if self._rests():
             return LayerBound(round_up(1.0), "at rest", size, worst_case=worst_case)
         scale = Enclosure.exact(self.pair_scale()).reshape(-1, 1, 1, 1)
         written = scale.value.flatten() != 0
-        kernel = self.norm.before(scale[written] * self.conv.kernel(channels, taps)[written])
-        branch, method = kernel_bound(kernel, size)
+        branch, method, skip = 0.0, "scale", 1.0
+        if largest_scale:
+            kernel = self.norm.before(scale[written] * self.conv.kernel(channels, taps)[written])
+            branch, method = kernel_bound(kernel, size)
         rounding = self.norm.rounding(size).then(self.conv.rounding(size, taps))
         rounding = rounding.then(Rounding.of(math.prod(size), largest_scale)).plus_input()
-        return LayerBound(round_up(1 + branch), method, size, rounding, worst_case=worst_case)
+        if self.skip_gain is not None:
+            # Charged as if the product were of the whole sum, which is no smaller on absolute values.
+            skip = float(weights(self.skip_gain).magnitude)
+            rounding = rounding.then(Rounding.of(math.prod(size), max(skip, 1)))
+            worst_case = worst_case.then(WorstCase(1, max(skip, 1)))
+        return LayerBound(round_up(skip + branch), method, size, rounding, worst_case=worst_case)
 
     def looks_narrow(self) -> bool:
         if type(self.conv) is not LiResConv or self._rests():
@@ -135,12 +160,13 @@ class Block(LipschitzLayer):
         shift = self.shift.narrowed(channels) if isinstance(self.shift, Shift) else (nn.Identity(), channels)
         if self._rests():
             return shift
-        if shift is None or not self.conv.is_matrix():
+        if shift is None or not (scale.any() and self.conv.is_matrix()):
             return None
         written = Channels.where(self.pair_scale().cpu() != 0).held
         conv, read = self.conv.narrow_part(self.norm.writes(width), written)
         branch = nn.Sequential(self.norm.narrow_part(channels, read.held), conv)
-        residual = NarrowResidual(channels, written, branch, scale)
+        skip_gain = None if self.skip_gain is None else weights(self.skip_gain).value
+        residual = NarrowResidual(channels, written, branch, scale, skip_gain)
         return nn.Sequential(shift[0], BatchLast(residual)), residual.output
 
     def _require_parts(self, size: Size) -> None:
@@ -234,9 +260,10 @@ class LipShiFT(CertifiedModel):
         conv_scale: Where each LiResConv's scale starts (the paper's s1).
         shift_divisions: One in so many channels moves in each direction.
         input_filter: Begin with an `InputFilter`, which the paper does not have.
+        skip_gains: Give each block a fixed gain on its skip connection, which placed weights need.
     """
 
-    shape_arguments = ("embed_dim", "depths", "shift_divisions", "input_filter")
+    shape_arguments = ("embed_dim", "depths", "shift_divisions", "input_filter", "skip_gains")
 
     def __init__(
         self,
@@ -254,6 +281,7 @@ class LipShiFT(CertifiedModel):
         dtype: torch.dtype | None = None,
         shift_divisions: int = 12,
         input_filter: bool = False,
+        skip_gains: bool = False,
     ) -> None:
         require_counts("depths", depths, 0)
         require_counts("in_chans and embed_dim", (in_chans, embed_dim), 1)
@@ -274,7 +302,15 @@ class LipShiFT(CertifiedModel):
             LipschitzSequential(
                 PatchMerge(width // 2, **factory) if index else nn.Identity(),
                 *(
-                    Block(width, branch_scale, conv_scale, next(drop_paths), shift_divisions, **factory)
+                    Block(
+                        width,
+                        branch_scale,
+                        conv_scale,
+                        next(drop_paths),
+                        shift_divisions,
+                        skip_gains,
+                        **factory,
+                    )
                     for _ in range(depth)
                 ),
             )
@@ -304,13 +340,7 @@ class LipShiFT(CertifiedModel):
 
 def _expanded(state: State, model: LipShiFT) -> State:
     """timm's checkpoint filter: shipped files hold only the part that was trained."""
-    state = placed(compact_from(state), model) if is_compact(state) else expand_core(state, model)
-    for name, block in model.named_modules():
-        if isinstance(block, Block) and has_placed_gain(state.get(f"{name}.scale", torch.zeros(1))):
-            if block.scale.dtype == torch.float16:
-                raise InputError(NO_FLOAT16)
-            block.drop_path = nn.Identity()  # dropping it would divide all that follows by its gain
-    return state
+    return placed(compact_from(state), model) if is_compact(state) else expand_core(state, model)
 
 
 def _create(
@@ -318,7 +348,7 @@ def _create(
 ) -> LipShiFT:
     if pretrained:  # as when a run fine-tunes: the paper's rates would wreck weights trained without them
         kwargs = {"drop_rate": 0.0, "drop_path_rate": 0.0} | kwargs
-    shape = {"embed_dim": embed_dim, "depths": depths, "input_filter": True}
+    shape = {"embed_dim": embed_dim, "depths": depths, "input_filter": True, "skip_gains": True}
     with kernels_about_to_be_loaded(pretrained):
         return build(LipShiFT, variant, pretrained, shape, _expanded, **kwargs)
 

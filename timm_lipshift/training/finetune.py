@@ -173,11 +173,11 @@ def _architecture(
     name, trained = (origin["architecture"], origin["arguments"]) if origin else (config.name, {})
     arguments = trained | config.arguments()
     if is_ours(name):  # a trained model keeps the options that it has
-        arguments = dict.fromkeys(_options_of(name), not origin) | arguments
-        if _fits_filter(config, origin) or not origin:
-            arguments["input_filter"] = config.input_filter
-    if origin and "scales" in origin:  # as on loading: placed blocks cannot be dropped
-        arguments["drop_path_rate"] = 0
+        arguments = dict.fromkeys(_options_of(name), False) | arguments
+        if _fits_filter(config, origin):
+            arguments["input_filter"] = True
+        if config.form == "compact" and "skip_gains" in arguments:
+            arguments["skip_gains"] = True
     arguments |= {"in_chans": channels, "img_size": sides, "num_classes": len(images.classes)}
     if device == "meta":
         return sketch_of(name, **arguments)

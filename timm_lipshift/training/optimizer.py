@@ -17,7 +17,7 @@ from ..layers.integrity import is_built_in
 from ..models import CertifiedModel
 from ..models.inference import strict_arithmetic
 from ..models.lipshift import Block, PatchEmbed, PatchMerge
-from ..models.placement import has_placed_gain
+from ..models.placement import has_placed_gain, is_placed
 from ..networks import CertifiableNetwork
 from .config import OptimizerConfig, TrainConfig, flatten, with_values
 from .runtime import is_capturing, side_by_side
@@ -171,8 +171,10 @@ def create_optimizer(
     if uses_defaults:
         for group in optimizer.param_groups:
             group["lr_factor"] = group["peak_lr"] / config.lr
+        blocks = (layer for layer in model.modules() if isinstance(layer, Block))
+        keeps_zeros = scales or any(is_placed(block.scale, block.skip_gain) for block in blocks)
         for name, weight in model.named_parameters():
-            if scales and not name.endswith("bias"):
+            if keeps_zeros and not name.endswith("bias"):
                 _hook_gradient(weight, scales.get(name, 1), keeps_zeros=True)
     return optimizer
 
@@ -290,26 +292,26 @@ def is_orthogonal(model: nn.Module) -> bool:
 
 @torch.no_grad()
 def weight_scales(model: CertifiedModel) -> dict[str, float]:
-    """Give a power of two for each weight that is not on the scale of 1, if the model was placed.
+    """Give a power of two for each weight that is not on the scale of 1, if the model needs any.
 
-    A placed model's weights span 2^-48 to 2^12, which Adam's even steps would wreck.
+    Weights that were placed without skip gains span 2^-48 to 2^12, which Adam's even steps would wreck.
     """
     scales: dict[str, float] = {}
-    activations, is_placed = 1.0, False
+    activations, is_uneven = 1.0, False
     for name, layer in model.named_modules():
         if isinstance(layer, Block):
             gain = _power_of_two(1 + layer.scale.abs())
             scales |= {f"{name}.norm.bias": activations, f"{name}.conv.bias": activations}
             scales[f"{name}.scale"], activations = gain, activations * gain
             if has_placed_gain(layer.scale):
-                scales[f"{name}.conv.weight"], is_placed = _entry_of_a_unit_row(layer.conv.weight), True
-        elif isinstance(layer, PatchEmbed | PatchMerge) or (isinstance(layer, NormalizedHead) and is_placed):
+                scales[f"{name}.conv.weight"], is_uneven = _entry_of_a_unit_row(layer.conv.weight), True
+        elif isinstance(layer, PatchEmbed | PatchMerge) or (isinstance(layer, NormalizedHead) and is_uneven):
             gain = _power_of_two(layer.get_parameter("norm.weight").abs())
             activations *= gain
             scales |= {f"{name}.norm.weight": gain, f"{name}.norm.bias": activations}
             if not isinstance(layer, NormalizedHead):
                 scales[f"{name}.conv.weight"] = _entry_of_a_unit_row(layer.conv.weight)
-    return scales if is_placed else {}
+    return scales if is_uneven else {}
 
 
 def _power_of_two(magnitudes: Tensor) -> float:
