@@ -94,7 +94,6 @@ def build(
     if shipped:
         shape = {key: value for key, value in shape.items() if key not in OPTIONS} | shipped.arguments
     kwargs = {**shape, "pretrained_filter_fn": partial(_loaded, expand), **kwargs}
-    kwargs = {key: value for key, value in kwargs.items() if value or key not in OPTIONS}  # timm records them
     kwargs.setdefault("img_size", tuple(cfg.input_size[1:]))
     value_range = as_value_range(kwargs.pop("value_range", None))
     levels = tuple(range(len(kwargs["depths"])))

@@ -11,6 +11,7 @@ import torch
 
 from ..errors import InputError
 from .base import CertifiedModel
+from .builder import OPTIONS
 from .hub_cache import or_cached
 from .registry import IMPORT_HINT, is_ours, is_users
 
@@ -68,9 +69,9 @@ def class_names(model: CertifiedModel) -> tuple[str, ...]:
 def shape_of(model: CertifiedModel) -> dict[str, Any]:
     """Give the arguments that, with the weights, fix what a model of either family computes."""
     recorded = getattr(model, "_model_args", {})
-    return json.loads(
-        json.dumps({name: recorded[name] for name in model.shape_arguments if name in recorded})
-    )
+    # An option that is off is the same as one that was never named.
+    names = [name for name in model.shape_arguments if name not in OPTIONS or recorded.get(name)]
+    return json.loads(json.dumps({name: recorded[name] for name in names if name in recorded}))
 
 
 def weights_digest(model: torch.nn.Module) -> str:
