@@ -65,10 +65,10 @@ def test_a_kill_inside_each_kind_of_write_loses_nothing(tmp_path, unbroken, name
     if nth:
         assert saved_step(output) == nth - 1
     else:
-        assert all(".partial" in path.parts for path in output.rglob(name))
+        assert all(path.relative_to(output).parts[0].startswith(".partial") for path in output.rglob(name))
     assert main([*command, "--resume"]) == 0
     assert_same_bits(output, unbroken)
-    assert losses(output) == losses(unbroken) and not (output / ".partial").exists()
+    assert losses(output) == losses(unbroken) and not list(output.glob(".partial*"))
 
 
 def test_kills_at_random_moments_lose_nothing():

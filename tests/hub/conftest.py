@@ -87,12 +87,12 @@ class StandIn(Shipped):
 @pytest.fixture
 def stand_ins(monkeypatch, tmp_path):
     """Ship two small checkpoints in place of the real ones: one whole, and one a core that is expanded."""
-    nano = {"widths": (16, 24), "depths": (1, 1), "patch_size": 4}
+    nano = {"widths": (16, 24), "depths": (1, 1), "patch_size": 4, "input_filter": False}
     entries = {
         NANO: (nano, small_model("lipshiftv2", img_size=32, num_classes=10, **nano)),
         TINY: (
             {"embed_dim": 12, "depths": (0, 0, 2)},
-            small_model("lipshift", embed_dim=4, depths=(0, 0, 1), num_classes=10),
+            small_model("lipshift", embed_dim=4, depths=(0, 0, 1), num_classes=10, input_filter=False),
         ),
     }
     real = dict(SHIPPED)
