@@ -26,14 +26,16 @@ from timm_lipshift.training.run import prepare
 from timm_lipshift.training.runtime import forward_flops, keep_freed_memory
 
 
-def alternating(*calls: Callable[[], object], rounds: int) -> list[float]:
+def alternating(
+    *calls: Callable[[], object], rounds: int, clock: Callable[[], float] = time.perf_counter
+) -> list[float]:
     """Give each call's median seconds. Taking turns lets a machine's drift touch all alike."""
     seconds: list[list[float]] = [[] for _ in calls]
     for _ in range(rounds + 1):
         for call, record in zip(calls, seconds, strict=True):
-            started = time.perf_counter()
+            started = clock()
             call()
-            record.append(time.perf_counter() - started)
+            record.append(clock() - started)
     return [statistics.median(record[1:]) for record in seconds]
 
 
@@ -140,17 +142,20 @@ def models_to_prove(args: argparse.Namespace) -> tuple[Any, CompactLipShiFT | No
 
 @torch.no_grad()
 def proof(args: argparse.Namespace) -> None:
+    """In CPU time, which other work on the machine disturbs least."""
     model, compact = models_to_prove(args)
     x = torch.rand(500, model.in_chans, *model.img_size)
-    started = time.perf_counter()
+    started = time.process_time()
     model.certify(x[:1])
-    print(f"{args.name}: first proof {time.perf_counter() - started:.2f} s, peak {peak_gigabytes():.2f} GB")
+    print(f"{args.name}: first proof {time.process_time() - started:.2f} s, peak {peak_gigabytes():.2f} GB")
     runners = {"a forward pass": model} | ({"the compact network's": compact.eval()} if compact else {})
     for images, rounds in ((x, args.rounds), (x[:1], 10 * args.rounds)):
-        calls = (partial(call, images) for call in (model.certify, *runners.values()))
-        certify, *passes = alternating(*calls, rounds=rounds)
+        certifiers = model.certify, partial(model.certify, exact=False)
+        calls = (partial(call, images) for call in (*certifiers, *runners.values()))
+        proven, fast, *passes = alternating(*calls, rounds=rounds, clock=time.process_time)
         for name, seconds in zip(runners, passes, strict=True):
-            print(f"later certify of {len(images)}: {certify / seconds:.2f} x {name} of {seconds:.4f} s")
+            ratios = f"{proven / seconds:.2f} x, and in float32 {fast / seconds:.2f} x"
+            print(f"later certify of {len(images)}: {ratios}, {name} of {seconds:.4f} s")
 
 
 @torch.no_grad()

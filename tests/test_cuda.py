@@ -45,16 +45,26 @@ def rounds_coarsely():
 
 
 @pytest.mark.parametrize("name", ["lipshiftv2_nano.cifar10", "lipshift_t_light.cifar10", "dense"])
-def test_certificates_agree_with_the_exact_path_under_tf32(name, tf32):
+@pytest.mark.parametrize("path", [None, False])
+def test_certificates_agree_with_the_exact_path_under_tf32(name, path, tf32):
     dense = name == "dense"
     model = small_model("lipshift", embed_dim=48) if dense else timm.create_model(name, pretrained=True)
     x = torch.nn.functional.interpolate(torch.rand(64, 3, 4, 4), model.img_size, mode="bilinear")
-    exact, on_cpu = model.certify(x, exact=True), model.certify(x)
-    found = copy.deepcopy(model).cuda().certify(x.cuda())
+    exact, on_cpu = model.certify(x, exact=True), model.certify(x, exact=path)
+    found = copy.deepcopy(model).cuda().certify(x.cuda(), exact=path)
     assert found.radius.is_cuda and (found.radius > 0).sum() > 32
     assert (found.radius.cpu() <= exact.radius).all()
     assert torch.equal(found.label.cpu()[found.radius.cpu() > 0], exact.label[found.radius.cpu() > 0])
-    torch.testing.assert_close(found.radius.cpu(), on_cpu.radius, atol=2e-5, rtol=0)
+    torch.testing.assert_close(
+        found.radius.cpu(), on_cpu.radius, atol=1e-10 if path is None else 2e-5, rtol=0
+    )
+
+
+def test_a_plain_pass_in_eval_mode_is_true_float32():
+    model, x = small_model("lipshift", embed_dim=48), torch.rand(64, 3, 8, 8)
+    expected = copy.deepcopy(model).double()(x.double())
+    assert (model.cuda()(x.cuda()).cpu() - expected).abs().max() < 2e-5 * expected.abs().max()
+    assert torch.backends.cudnn.enabled
 
 
 class Recorded(TorchDispatchMode):

@@ -5,11 +5,12 @@ import math
 import high_precision as hp
 import pytest
 import torch
+from crafted import crafted
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from reference import SMALL, ideal_radius, in_float64, small_model
 
-from timm_lipshift import CertificationError
+from timm_lipshift import CertificationError, certifiable
 from timm_lipshift.bounds import Rounding
 from timm_lipshift.layers import LayerBound, LipschitzLayer, provable
 
@@ -74,7 +75,7 @@ def test_the_exact_radius_gives_away_almost_nothing(model):
     assert next(model.parameters()).dtype == torch.float32
 
 
-@pytest.mark.parametrize(("exact", "bias"), [(False, 100.0), (True, 1e10)])
+@pytest.mark.parametrize(("exact", "bias"), [(None, 100.0), (False, 100.0), (True, 1e10)])
 def test_no_search_at_the_edge_of_a_tight_radius_changes_the_label(exact, bias):
     """The attack of arXiv 2205.10159: go to the boundary, then try neighbours that round differently."""
     model = small_model("lipshiftv2", 0, widths=(12,), depths=(0,), img_size=2, num_classes=2)
@@ -98,6 +99,41 @@ def test_no_search_at_the_edge_of_a_tight_radius_changes_the_label(exact, bias):
             inside = (copies.double() - x).flatten(1).norm(dim=1) < reach
             flips[name] += int((runner(copies).argmax(1) != label)[inside].sum())
     assert flips["certified"] == 0 and flips["without allowance"] > 0
+
+
+def test_the_default_is_not_fooled_by_weights_that_defeat_the_tested_allowance():
+    model, x = crafted(96)
+    default, exact = model.certify(x), model.certify(x, exact=True)
+    assert default.label == exact.label and default.radius < exact.radius
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_the_default_computes_in_float64_and_allows_for_float32(model, wrapped):
+    if wrapped:
+        net = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.Flatten(), torch.nn.Linear(144, 3))
+        model = certifiable(net, (3, 8, 8))
+    x = torch.rand(20, 3, 8, 8)
+    default, exact, fast = (model.certify(x, exact=exact).radius for exact in (None, True, False))
+    assert (fast > 0).all() and (exact - default > 0.9 * (exact - fast)).all()
+    assert (default - fast).abs().max() < 1e-4
+    # Each image alone is summed in another order, which float32 would show.
+    alone = torch.cat([model.certify(image).radius for image in x])
+    torch.testing.assert_close(alone, default, rtol=0, atol=1e-13)
+
+
+def test_a_layer_that_cannot_run_in_float64_is_named(model):
+    @provable
+    class Narrow(LipschitzLayer):
+        def forward(self, x):
+            return x @ torch.eye(x.shape[-1])
+
+        def prove(self, size):
+            return LayerBound(1.0, "identity", size)
+
+    model.stem.add_module("narrow", Narrow())
+    assert model.certify(torch.rand(3, 8, 8), exact=False).radius > 0
+    with pytest.raises(CertificationError, match=r"stem\.narrow.*float64.*exact=False"):
+        model.certify(torch.rand(3, 8, 8))
 
 
 def test_it_follows_edited_weights_and_ignores_the_mode(model):
@@ -133,7 +169,7 @@ def test_a_layer_that_rounds_and_gives_no_worst_case_is_refused(model):
             return LayerBound(0.34, "scale", size, Rounding.of(math.prod(size), 0.34))
 
     model.stem.add_module("third", Third())
-    assert model.certify(torch.rand(3, 8, 8)).radius > 0
+    assert model.certify(torch.rand(3, 8, 8)).radius > 0  # its float32 rounding covers float64's
     with pytest.raises(CertificationError, match=r"stem\.third.*worst_case"):
         model.certify(torch.rand(3, 8, 8), exact=True)
 

@@ -84,25 +84,25 @@ def test_weights_that_never_hold_still_get_a_warning(model, x, monkeypatch):
 
 
 def test_precision_that_is_lowered_meanwhile_is_refused_and_left_as_chosen(model, x, lowered):
-    expected = model.certify(x, exact=True)
-    with paused(lambda: model.certify(x)) as result:
+    expected = model.certify(x)
+    with paused(lambda: model.certify(x, exact=False)) as result:
         lowered()
     with pytest.raises(CertificationError, match="another thread lowered"):
         result.result()
     assert MATMUL.fp32_precision == "bf16"
-    with paused(lambda: model.certify(x, exact=True)) as result:
+    with paused(lambda: model.certify(x)) as result:
         lowered()
     assert same(result.result(), expected)
 
 
 def test_a_later_call_that_raises_the_precision_again_does_not_hide_the_lapse(model, x, lowered):
-    expected = model.certify(x)
-    with paused(lambda: model.certify(x)) as result:
+    expected = model.certify(x, exact=False)
+    with paused(lambda: model.certify(x, exact=False)) as result:
         lowered()
-        assert same(model.certify(x), expected)
+        assert same(model.certify(x, exact=False), expected)
     with pytest.raises(CertificationError, match="another thread lowered"):
         result.result()
-    assert MATMUL.fp32_precision == "bf16" and same(model.certify(x), expected)
+    assert MATMUL.fp32_precision == "bf16" and same(model.certify(x, exact=False), expected)
 
 
 def test_calls_do_not_wait_for_each_other_and_the_last_restores_the_flags(model, x, lowered):

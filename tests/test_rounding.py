@@ -25,8 +25,9 @@ def test_radii_never_exceed_float64s_whatever_the_scales(family, seed, scales):
     tensors = list(model.state_dict().values())
     for scale, index in zip(scales, torch.randperm(len(tensors)), strict=False):
         tensors[index].mul_(scale)
-    label, radius, _ = model.certify(x)
-    assert (radius <= ideal_radius(model, x, label).clamp_min(0)).all()
+    for exact in (None, False):
+        label, radius, _ = model.certify(x, exact=exact)
+        assert (radius <= ideal_radius(model, x, label).clamp_min(0)).all()
 
 
 @pytest.mark.parametrize("size", [1e2, 1e4, 1e6])
@@ -35,8 +36,9 @@ def test_the_allowance_covers_large_terms_that_cancel(where, size):
     """CenterNorm removes what all channels share from the logits, but not from the rounding."""
     model, x = small_model("lipshift", 0), torch.rand(200, 3, 8, 8)
     model.get_parameter(where).data += size
-    label, radius, _ = model.certify(x)
-    assert (radius <= ideal_radius(model, x, label).clamp_min(0)).all()
+    for exact in (None, False):
+        label, radius, _ = model.certify(x, exact=exact)
+        assert (radius <= ideal_radius(model, x, label).clamp_min(0)).all()
 
 
 WEIGHTS = {
@@ -90,8 +92,9 @@ def test_a_running_sum_that_swallows_its_terms_gives_no_false_radius():
     model.head.fc.weight.data.zero_()[:, 0] = torch.tensor([1.0, -1])
     model.head.fc.bias.data = torch.tensor([-1.0, 1]) * (1 + 200 * 2.0**-24)
     x = torch.linspace(0.49, 0.51, 21).view(-1, 1, 1, 1).expand(-1, 1, 8, 8)
-    label, radius, _ = model.certify(x)
-    assert (radius <= ideal_radius(model, x, label).clamp_min(0)).all()
+    for exact in (None, False):
+        label, radius, _ = model.certify(x, exact=exact)
+        assert (radius <= ideal_radius(model, x, label).clamp_min(0)).all()
 
 
 def test_a_radius_ends_before_a_perturbed_copy_could_overflow():
@@ -102,7 +105,7 @@ def test_a_radius_ends_before_a_perturbed_copy_could_overflow():
     grey, nudged = torch.full((2, 1, 3, 4, 4), 0.5)
     nudged[0, 0, 0, 0] += 2 / 255
     assert model(grey).isfinite().all() and model(nudged).isnan().any()
-    assert model.certify(grey).radius < 2 / 255
+    assert all(model.certify(grey, exact=exact).radius < 2 / 255 for exact in (None, False))
 
 
 def test_a_subnormal_gain_rounds_coarsely():

@@ -7,6 +7,7 @@ import sys
 
 import numpy as np
 import onnx
+import onnx_ir
 import onnxruntime
 import pytest
 import torch
@@ -127,6 +128,29 @@ def test_the_file_is_valid_has_a_fixed_size_and_names_its_classes(second_family)
     assert {path.name for path in file.parent.iterdir()} == {"model", "model.onnx"}
     with pytest.raises(Exception, match="invalid dimensions"):
         run(file, torch.rand(1, 3, 8, 10))
+
+
+def test_a_runtime_that_lowers_float64_gets_no_radius(second_family):
+    model, file = second_family
+    lowered, x = onnx_ir.load(file), pixels_for(model)
+    values = [*lowered.graph.initializers.values(), *(out for node in lowered.graph for out in node.outputs)]
+
+    def narrow(tensor):
+        return onnx_ir.tensor(torch.tensor(tensor.numpy()).float().numpy(), name=tensor.name)
+
+    for value in (value for value in values if value.dtype == onnx_ir.DataType.DOUBLE):
+        value.dtype, value.const_value = (
+            onnx_ir.DataType.FLOAT,
+            value.const_value and narrow(value.const_value),
+        )
+    for node in lowered.graph:
+        for name, setting in list(node.attributes.items()):
+            if name == "to" and setting.value == onnx_ir.DataType.DOUBLE:
+                node.attributes[name] = onnx_ir.AttrInt64(name, onnx_ir.DataType.FLOAT)
+            elif name == "value" and setting.value.dtype == onnx_ir.DataType.DOUBLE:
+                node.attributes[name] = onnx_ir.AttrTensor(name, narrow(setting.value))
+    logits, _, radius = run(onnx_ir.to_proto(lowered).SerializeToString(), x)
+    assert logits.allclose(model(x), atol=1e-4) and run(file, x)[2].any() and not radius.any()
 
 
 def pass_through(graph, output, operation, constant):

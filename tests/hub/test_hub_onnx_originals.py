@@ -15,6 +15,7 @@ from timm_lipshift.audit import ImageMap, Predictor, minimum_norm_l2
 from timm_lipshift.cli import main
 from timm_lipshift.errors import CheckFailedError, InputError
 from timm_lipshift.hub import export_onnx, onnx_export
+from timm_lipshift.models import open_model
 
 
 def blocky(count, channels, factor):
@@ -41,6 +42,7 @@ def first_family(tmp_path_factory):
     """A grey model of measured values, for colour images, that abstains by the original's radius."""
     torch.manual_seed(0)
     model, images = small_model("lipshift", in_chans=1), blocky(60, 3, (2, 1))
+    model.stem.filter.damping.abs_()  # as when it is fitted. One that amplifies leaves the radii loose
     model.head.fc.bias.data -= model(torch.rand(100, 1, 8, 8)).mean(0).detach()
     model.value_range = (0.0, 255.0)
     eps = float(np.median([answer.original_radius for answer in Predictor(model)(images)]))
@@ -70,7 +72,7 @@ def test_it_answers_as_the_predictor_and_never_claims_more(either):
         assert found[key].tolist() == [getattr(answer, key) for answer in answers]
     for key in ("radius", "original_radius"):
         exact = torch.tensor([getattr(answer, key) for answer in answers], dtype=torch.float64)
-        assert (found[key] <= exact).all() and (found[key] > exact - 1e-3).all()
+        assert (found[key] <= exact).all() and (found[key] > exact - 1e-6).all()
     assert 5 < found["abstained"].sum() < 55 and found["unfamiliar"][-1] == bool(predictor.abstention)
 
 
@@ -90,6 +92,25 @@ def test_no_attack_on_the_original_gets_inside_its_radius(either):
         distance = (attacked.double() - images).flatten(1).norm(dim=1) / 255
         ratios += (before["original_radius"] / distance)[run(file, attacked)["label"] != before["label"]]
     assert len(ratios) > 30 and 0.1 < max(ratios) <= 1
+
+
+def test_by_default_it_answers_only_where_both_radii_exceed_eps(tmp_path):
+    model, images = small_model("lipshiftv2"), torch.randint(256, (60, 1, 4, 4), dtype=torch.uint8)
+    eps = float(np.median([answer.original_radius for answer in Predictor(model)(images)]))
+    export_onnx(Predictor(model, eps), tmp_path / "m.onnx", size=(4, 4, 1))
+    found = run(tmp_path / "m.onnx", images)
+    assert found["abstained"].equal(found["original_radius"] <= eps)
+    assert (found["abstained"] & (found["radius"] > eps)).any() and not found["abstained"].all()
+
+
+def test_a_rule_for_abstaining_is_never_dropped(calibrated, tmp_path, capsys):
+    folder = calibrated[1].parent / "model"
+    assert (
+        main(["export", str(folder), str(tmp_path / "out.onnx")]) == 2 and "--size" in capsys.readouterr().err
+    )
+    with pytest.raises(InputError, match="rule for abstaining"):
+        export_onnx(open_model(folder), tmp_path / "out.onnx")
+    assert not list(tmp_path.iterdir())
 
 
 def test_the_file_says_what_it_takes(calibrated):

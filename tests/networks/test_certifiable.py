@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import random
 import runpy
 import sys
 import zipfile
@@ -176,6 +177,58 @@ def test_weights_that_drift_are_pointed_out_and_can_be_frozen():
     assert frozen(x).equal(frozen(x))
 
 
+@pytest.mark.parametrize("learns", [False, True])
+@pytest.mark.parametrize("cause", ["chance", "batch", "count"])
+def test_in_eval_mode_the_model_runs_what_was_proven(cause, learns):
+    stream, calls = random.Random(0), []
+
+    def moody(x):
+        calls.append(None)
+        return (
+            -x
+            if {"chance": stream.random() < 0.1, "batch": len(x) > 8, "count": len(calls) > 20}[cause]
+            else x
+        )
+
+    model, x = certifiable(small(Call(moody)).eval(), SIZE), torch.rand(16, *SIZE)
+    label, expected = model.certify(x).label, small()(x)
+    with torch.set_grad_enabled(learns):
+        for _ in range(40):
+            assert model(x).allclose(expected, atol=1e-6) and model(x).argmax(1).equal(label)
+    assert not all(model.net(x).allclose(expected) for _ in range(40))
+
+
+def test_in_eval_mode_the_model_follows_edits_and_gives_gradients():
+    net, x = small(batch_norm(4), nn.LeakyReLU()).eval(), torch.rand(3, *SIZE, requires_grad=True)
+    model, seen = certifiable(net, SIZE), []
+    found, expected = (torch.autograd.grad(run(x).sum(), [x, *net.parameters()]) for run in (model, net))
+    assert all(map(torch.equal, found, expected))
+    net.requires_grad_(False)
+    assert torch.autograd.grad(model(x).sum(), x)[0].allclose(expected[0])
+    for edit in (
+        lambda: net[0].weight.data.mul_(2),
+        lambda: setattr(net[2], "negative_slope", 0.5),
+        lambda: net.insert(1, nn.Softplus().eval()),  # which has no proof
+        lambda: net.pop(1),
+        lambda: net.register_forward_hook(lambda module, args, logits: seen.append(logits) or -logits),
+    ):
+        before = model(x)
+        edit()
+        assert model(x).allclose(net(x), atol=1e-6) and not model(x).allclose(before)
+    assert seen[-1].equal(-net(x))
+
+
+def test_a_full_convolution_on_a_huge_map_is_refused_before_it_runs():
+    def network(*settings, **more):
+        return nn.Sequential(nn.Conv2d(1, 2, *settings, **more), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+
+    for net in (network(3), network(2, 2, 1), network(3, dilation=990), network(3, padding_mode="circular")):
+        with pytest.raises(CertificationError, match="too many pixels.*LIPSHIFT_NO_LIMITS"):
+            certifiable(net, (1, 2000, 2000))
+    assert certifiable(network(2, 2), (1, 400, 400)).num_classes == 2
+    assert certifiable(network(7, 2, 3, padding_mode="circular"), (1, 256, 256)).num_classes == 2
+
+
 def test_a_stock_resnet_gets_a_true_huge_bound_and_advice():
     torch.manual_seed(0)
     net = timm.create_model("resnet18", channels=(8, 8, 16, 16), zero_init_last=False, num_classes=10)
@@ -243,6 +296,25 @@ def test_a_file_that_asks_for_more_is_refused(exported, tmp_path, old, new, word
             target.writestr(name, source.read(name).replace(old, new))
     with pytest.raises(InputError, match=words):
         open_stored(tmp_path / "other.pt2")
+
+
+@pytest.mark.filterwarnings("ignore:Duplicate name")
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("net/data/weights/weight_0", "twice"),
+        ("net/data/weights/WEIGHT_0", "twice"),
+        ("other/data/weights/weight_0", "twice"),
+        ("other/more", "one folder"),
+        ("net/data/weights/model.pt", "pickle"),
+    ],
+)
+def test_a_file_that_pytorch_could_read_otherwise_is_refused(exported, tmp_path, name, words):
+    (file := tmp_path / "net.pt2").write_bytes(exported.read_bytes())
+    with zipfile.ZipFile(file, "a") as archive:
+        archive.writestr(name, archive.read("net/data/weights/weight_0")[::-1])
+    with pytest.raises(InputError, match=words):
+        open_stored(file)
 
 
 @pytest.mark.parametrize(

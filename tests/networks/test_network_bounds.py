@@ -56,11 +56,10 @@ def test_random_graphs_hold_against_jacobians_attacks_and_their_own_rounding(see
         change = F.normalize(change.detach() + reach * step, dim=(1, 2, 3)) * reach * (1 - 1e-12)
 
     net.float()
-    fast = model.certify(x)
-    assert (fast.radius <= radius).all()
+    assert all((model.certify(x, exact=exact).radius <= radius).all() for exact in (None, False))
     proof, results, truths = model._proof(), {}, {}
     proof.graph.run(x, visit=results.__setitem__)
-    proof.graph.run(x.double(), proof._wide_constants, truths.__setitem__)
+    proof.graph.run(x.double(), proof._wide_constants(x.device), truths.__setitem__)
     steps = proof._steps
     norms = {step: results[node].reshape(4, -1).double().norm(dim=1) for node, step in steps.step_of.items()}
     errors = rounding_errors(steps.steps, steps.reaches, norms, torch.zeros(4).double(), False).total

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .allowance import Exact, allowance_for
 from .arithmetic import gamma
 from .rounding import Rounding
 from .worst_case import WorstCase
@@ -83,7 +84,7 @@ class Errors(NamedTuple):
 
 
 def rounding_errors(
-    steps: Sequence[Step], reaches: Sequence[float], norms: Mapping[int, Tensor], start: Tensor, exact: bool
+    steps: Sequence[Step], reaches: Sequence[float], norms: Mapping[int, Tensor], start: Tensor, exact: Exact
 ) -> Errors:
     """Bound the errors of a pass, from the computed `norms` of each image's steps and the input's own error.
 
@@ -97,7 +98,7 @@ def rounding_errors(
     for step in steps[1:]:
         error = Error(zero, 0.0)
         if step.reads:
-            rounding = step.worst_case if exact else step.rounding
+            rounding = allowance_for(exact, step.rounding, step.worst_case)
             size = sum((norms[read] + 2 * bases[read] for read in step.reads), zero)
             rate = sum(reaches[read] + growths[read] for read in step.reads)
             error = Error(rounding.slope * size + rounding.floor, rounding.slope * rate)

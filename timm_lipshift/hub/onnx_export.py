@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from copy import deepcopy
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
@@ -13,21 +12,23 @@ from torch import Tensor
 
 from ..atomic import atomic_write
 from ..audit import ImageMap, Predictor
-from ..audit.inputs import float32_allowance
+from ..audit.abstention import stored_abstention
+from ..audit.certification import ABSOLUTE_SLACK, private_model
 from ..bounds import certified_radius
 from ..data.decoding import read_original
 from ..data.pixels import Scale
-from ..errors import CheckFailedError, InputError
-from ..models import CertifiedModel, open_model
-from ..models.inference import strict_inference
+from ..errors import CertificationError, CheckFailedError, InputError
+from ..models import CertifiedModel
 from ..requirements import how_to_install
 from .onnx_graph import (
     INPUT,
     ORIGINAL_INPUT,
     ORIGINAL_OUTPUTS,
     OUTPUTS,
+    SLACK,
     build_graph,
     build_original_graph,
+    deciding_radii,
     original_size,
 )
 
@@ -53,7 +54,7 @@ def export_onnx(
 
     With a `size`, (height, width) or (height, width, channels), the file takes uint8 images of that size, and
     answers as a `Predictor` does. Without, it takes the model's own float32 pixels. A `Predictor` as the
-    source needs a `size`.
+    source needs a `size`, and so does a model with a stored rule for abstaining.
 
     If onnxruntime disagrees with `certify`, this raises `CheckFailedError` and leaves `file` as it was.
     """
@@ -70,9 +71,12 @@ def export_onnx(
 def _write_plain(source: str | Path | CertifiedModel | Predictor, file: Path) -> OnnxCheck:
     if isinstance(source, Predictor):
         raise InputError("A Predictor is exported for images of one size: give `size`")
-    model = source if isinstance(source, CertifiedModel) else open_model(source)
-    if not next(model.parameters()).is_cpu:
-        model = deepcopy(model).cpu()
+    model, name = private_model(source)
+    if stored_abstention(name, model):
+        raise InputError(
+            "This model has a rule for abstaining, which only a file for your own images can hold. "
+            "Give their size with --size HEIGHTxWIDTH, or `size=` in Python"
+        )
     file.write_bytes(build_graph(model).SerializeToString())
     return check_onnx(file, model)
 
@@ -98,7 +102,7 @@ def _check_destination(file: Path, overwrite: bool) -> None:
 # Run an ONNX file in onnxruntime, and compare it with the model that it came from.
 
 _NOT_PIXELS = (math.nan, math.inf, -math.inf, -0.001, 1.001, 255.0)
-_LOGIT_TOLERANCE = 1e-4
+_LOGIT_TOLERANCE = 1e-6  # of the largest. They are rounded to float32 on their way out
 _MOST_VALUES = 2**24
 
 
@@ -115,20 +119,13 @@ def check_onnx(file: Path, model: CertifiedModel) -> OnnxCheck:
     logits, label, radius = logits[:count], label[:count], radius[:count]
 
     true_label, true_radius, _ = model.certify(pixels)
-    with strict_inference(model, pixels.device):
-        true_logits = model(pixels)
+    true_logits, rounding = _in_float64(model, pixels)
     logit_error = (logits - true_logits).abs()
     scale = float(true_logits.abs().max())
     _require(logit_error <= _LOGIT_TOLERANCE * scale, f"logits differ by up to {logit_error.max():.3g}")
     _require((label == true_label) | ((radius == 0) & (true_radius == 0)), "labels differ")
-
-    # Rounding may move a radius by half of what the allowance took off it. Leaving it out would show.
-    margins = model.margin_lipschitz(classes=true_label)
-    bare = certified_radius(true_logits, true_label, margins, torch.zeros_like(margins))
-    radius_error = (radius - true_radius).abs()
-    slack = (bare - true_radius).clamp_min(0) / 2
-    _require(radius_error <= slack, f"radii differ by up to {radius_error.max():.3g}")
-    return OnnxCheck(size, count, float(logit_error.max()), float(radius_error.max()))
+    radius_error = _require_same_radii(radius, true_radius, rounding)
+    return OnnxCheck(size, count, float(logit_error.max()), radius_error)
 
 
 def check_original_onnx(file: Path, predictor: Predictor, size: tuple[int, int, int]) -> OnnxCheck:
@@ -145,12 +142,12 @@ def check_original_onnx(file: Path, predictor: Predictor, size: tuple[int, int, 
         Scale(predictor.model.value_range),
     )
     pixels = torch.stack([image_map(read_original(image, "An image", scale)) for image in images])
-    exact, fast = (predictor.model.certify(pixels, exact=exact) for exact in (True, False))
-    _require((label == exact.label) | ((radius == 0) & (fast.radius == 0)), "labels differ")
+    true_label, true_radius, _ = predictor.model.certify(pixels, exact=predictor.exact or None)
+    _require((label == true_label) | ((radius == 0) & (true_radius == 0)), "labels differ")
 
-    radius_error = (radius - fast.radius).abs()
-    slack = (exact.radius - fast.radius) / 2 + float32_allowance(predictor.size)
-    _require((radius_error <= slack) & (radius <= exact.radius), f"radii differ by {radius_error.max():.3g}")
+    rounding = _in_float64(predictor.model, pixels)[1] + 2 * (ABSOLUTE_SLACK + image_map.error)
+    radius_error = _require_same_radii(radius, true_radius, rounding)
+    _require(radius <= true_radius, f"radii differ by up to {radius_error:.3g}")
     mapped = radius.new_tensor([image_map.original_radius(value) for value in radius.tolist()])
     _require((original_radius <= mapped) & original_radius.isclose(mapped), "original radii differ")
 
@@ -158,10 +155,32 @@ def check_original_onnx(file: Path, predictor: Predictor, size: tuple[int, int, 
         unfamiliar == torch.tensor([answer.unfamiliar for answer in answers]), "unfamiliar images differ"
     )
     rule = predictor.abstention
-    measure = original_radius if predictor.original_pixels and not rule else radius
-    unclear = measure <= (rule.threshold if rule else predictor.eps)
+    radii = {"radius": radius, "original_radius": original_radius}
+    least = torch.stack([radii[name] for name in deciding_radii(predictor)]).amin(0)
+    unclear = least <= (rule.threshold if rule else predictor.eps)
     _require(abstained == (unfamiliar | unclear), "abstentions differ")
-    return OnnxCheck(size, count, math.nan, float(radius_error.max()))
+    return OnnxCheck(size, count, math.nan, radius_error)
+
+
+def _in_float64(model: CertifiedModel, pixels: Tensor) -> tuple[Tensor, Tensor]:
+    """Give the logits, and how far two float64 passes can part in each radius: the proven allowance."""
+    view, size = model.frozen_view(), tuple(pixels.shape[1:])
+    try:
+        certifier = view.certifier(size, True)
+    except CertificationError:  # a user's layer gives only its float32 rounding
+        certifier = view.certifier(size, None)
+    logits, norms = certifier.run(pixels.double())
+    label, radius = certifier.radii(logits, norms)
+    margins = model.margin_lipschitz(classes=label)
+    return logits, certified_radius(logits, label, margins, torch.zeros_like(margins)) - radius
+
+
+def _require_same_radii(found: Tensor, true: Tensor, rounding: Tensor) -> float:
+    """Allow for float64's rounding, and for a bound that was taken for 1. Give the largest difference."""
+    largest = float((found - true).abs().max())
+    agree = (found - true * SLACK).abs() <= rounding + true * 2.0**-23
+    _require(agree, f"radii differ by up to {largest:.3g}")
+    return largest
 
 
 def _made_up_images(size: tuple[int, int, int], count: int = 32) -> Tensor:

@@ -1,4 +1,4 @@
-"""Trace the code that `certify` runs into an ONNX graph, with the proven bounds as constants.
+"""Trace the float64 pass that `certify` runs into an ONNX graph, with the proven bounds as constants.
 
 Branches at scale zero and unused channels are left out of the file.
 """
@@ -17,7 +17,8 @@ from torch import Tensor, nn
 
 from .. import __version__
 from ..audit import ImageMap, Predictor
-from ..audit.inputs import float32_allowance
+from ..audit.certification import ABSOLUTE_SLACK
+from ..bounds.allowance import Exact
 from ..bounds.arithmetic import gamma
 from ..data.pixels import check_pixel_count
 from ..errors import InputError
@@ -32,8 +33,9 @@ INPUT = "pixels"
 OUTPUTS = ["logits", "label", "radius"]
 ORIGINAL_INPUT = "image"
 ORIGINAL_OUTPUTS = ["label", "radius", "original_radius", "abstained", "unfamiliar"]
-_OPSET = 18
-_SCALAR_SLACK = 1 - 2.0**-21  # the exporter rounds each Python number, bounds among them, to float32
+SLACK = 1 - 2.0**-20
+"""Shortens each radius: a runtime may leave out a factor, such as a bound, that is 1 in float32."""
+_STEP = 2.0**-40
 _MOST_BYTES = 2**31 - 2**26  # protobuf's limit, less room for the graph
 
 
@@ -45,23 +47,32 @@ class _Certifying(nn.Module):
         self.eval()
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        logits, norms = self.certifier.run(pixels, wide=True)
+        logits, norms = self.certifier.run(pixels.double(), wide=True)
         label, radius = self.certifier.radii(logits, norms)
         # A graph cannot refuse. Runtimes differ on NaN in a minimum or a sign, but not in a comparison.
         are_pixels = ((pixels >= 0) & (pixels <= 1)).flatten(1).all(1)
-        usable = are_pixels & (norms < math.inf).all(1) & (radius > 0)
-        return logits, label, (radius * _SCALAR_SLACK).masked_fill(~usable, 0)
+        usable = are_pixels & (norms < math.inf).all(1) & (radius > 0) & _is_float64(pixels)
+        return logits.float(), label, (radius * SLACK).masked_fill(~usable, 0)
+
+
+def _is_float64(pixels: Tensor) -> Tensor:
+    """Find out at run time whether the runtime lowers float64, as TensorRT does: float32 loses this step."""
+    x = pixels.flatten(1)[:, 0].double().abs() + 1
+    return x * _STEP + x > x
 
 
 def build_graph(model: CertifiedModel) -> "ModelProto":
     """Prove a float32 model on the CPU at its own input size, and give its graph for any batch size."""
     example = torch.zeros(2, model.in_chans, *model.img_size, dtype=torch.float32)
-    return _traced(model, _certifying(model), example, INPUT, OUTPUTS, {})
+    return _traced(model, _certifying(model, None), example, INPUT, OUTPUTS, {})
 
 
 def build_original_graph(predictor: Predictor, size: tuple[int, int, int]) -> "ModelProto":
-    """The same for uint8 images of (channels, height, width), which it takes channels last."""
-    graph = FromOriginals(_certifying(predictor.model), predictor, size)
+    """The same for uint8 images of (channels, height, width), which it takes channels last.
+
+    Nothing in it is float32, so it needs the allowance for that only to stay below an inexact `Predictor`.
+    """
+    graph = FromOriginals(_certifying(predictor.model, predictor.exact or None), predictor, size)
     example, rule = torch.zeros(2, *size[1:], size[0], dtype=torch.uint8), predictor.abstention
     facts = {"original_size": json.dumps(size), "eps": repr(predictor.eps)}
     if rule:
@@ -71,14 +82,14 @@ def build_original_graph(predictor: Predictor, size: tuple[int, int, int]) -> "M
     return _traced(predictor.model, graph, example, ORIGINAL_INPUT, ORIGINAL_OUTPUTS, facts)
 
 
-def _certifying(model: CertifiedModel) -> nn.Module:
+def _certifying(model: CertifiedModel, exact: Exact) -> nn.Module:
     if dtypes := {str(weight.dtype) for weight in model.parameters()} - {"torch.float32"}:
         raise InputError(
             f"Only float32 models are exported, and this one holds {min(dtypes)}. Pass model.float()"
         )
     size = (model.in_chans, *model.img_size)
     # The tracer swaps out weights while it runs, so it gets layers that no other call shares.
-    graph = _Certifying(deepcopy(model.frozen_view().certifier(size)))
+    graph = _Certifying(deepcopy(model.frozen_view().certifier(size, exact)))
     if sum(tensor.nbytes for tensor in graph.state_dict().values()) > _MOST_BYTES:
         raise InputError("This model's weights do not fit in one ONNX file, which holds 2 GB")
     return graph
@@ -92,39 +103,24 @@ def _traced(
     output_names: list[str],
     facts: dict[str, str],
 ) -> "ModelProto":
-    from onnx_ir.passes.common import ClearMetadataAndDocStringPass
-    from onnxscript import optimizer
+    from .onnx_float64 import exported, ir  # these need the extra
 
     with strict_inference(model, torch.device("cpu")), _quiet_exporter():
-        program = torch.onnx.export(
-            graph,
-            (example,),
-            input_names=[input_name],
-            output_names=output_names,
-            # torch 2.9 tells a batch of one by its strides, which the ONNX graph does not have.
-            dynamic_shapes=({0: torch.export.Dim("batch", min=2)},),
-            opset_version=_OPSET,
-            # Its rewrites take numbers near 0 or 1 for those, and so would drop parts of the allowance.
-            optimize=False,
-            verbose=False,
-        )
-        assert program is not None
-        optimizer.fold_constants(program.model, onnx_shape_inference=True)
-        optimizer.remove_unused_nodes(program.model)
-    ClearMetadataAndDocStringPass()(program.model)  # stack traces, with local paths in them
-    program.model.metadata_props.update(
+        result = exported(graph, example, input_name, output_names)
+    result.metadata_props.update(
         class_names=json.dumps(class_names(model)),
         input_size=json.dumps((model.in_chans, *model.img_size)),
         lipschitz=repr(model.lipschitz_constant()),
         arguments=json.dumps(shape_of(model)),
         weights_sha256=weights_digest(model),
         threat_model="l2 over [0, 1] pixels",
+        computes_in="float64",
         timm_lipshift=__version__,
         **facts,
     )
     if model.value_range:
-        program.model.metadata_props["value_range"] = json.dumps(model.value_range)
-    return program.model_proto
+        result.metadata_props["value_range"] = json.dumps(model.value_range)
+    return ir.to_proto(result)
 
 
 @contextmanager
@@ -159,14 +155,21 @@ def original_size(size: Sequence[int], predictor: Predictor) -> tuple[int, int, 
     return (size[2] if len(size) == 3 else predictor.size[0], size[0], size[1])
 
 
+def deciding_radii(predictor: Predictor) -> tuple[str, ...]:
+    """Name the radii that must all exceed the threshold for an image to be answered."""
+    if predictor.abstention:
+        return ("radius",)
+    return ("original_radius",) if predictor.original_pixels else ("radius", "original_radius")
+
+
 class FromOriginals(nn.Module):
-    """Wraps `certifying`, which maps float32 pixels to logits, labels and radii."""
+    """Wraps `certifying`, which maps pixels to logits, labels and radii."""
 
     def __init__(self, certifying: nn.Module, predictor: Predictor, size: Sequence[int]) -> None:
         super().__init__()
         image_map, rule = ImageMap(size, predictor.size), predictor.abstention
         self.certifying, self.novelty = certifying, predictor.novelty
-        self.abstains_by_original = predictor.original_pixels and not rule
+        self.goes_by = deciding_radii(predictor)
         low, high = predictor.model.value_range or (0, 255)
         constants = {
             "rows": image_map.rows,
@@ -174,7 +177,7 @@ class FromOriginals(nn.Module):
             "channels": image_map.channels,
             "low": low,
             "high": high,
-            "float32_error": float32_allowance(predictor.size),
+            "claim": ABSOLUTE_SLACK,
             "resize_error": 2 * image_map.error,
             "shrink": (1 - gamma(16)) / image_map.gain,
             "threshold": rule.threshold if rule else predictor.eps,
@@ -189,9 +192,10 @@ class FromOriginals(nn.Module):
         values = image.permute(0, 3, 1, 2).double().maximum(c["low"]).minimum(c["high"]) - c["low"]
         planes = c["rows"] @ values @ c["columns"]
         pixels = (c["channels"] @ planes.flatten(2)).unflatten(2, planes.shape[2:]) / (c["high"] - c["low"])
-        _, label, radius = self.certifying(pixels.float())
-        radius = (radius - c["float32_error"]).clamp_min(0)
+        _, label, radius = self.certifying(pixels.clamp(0, 1))  # the resize can overshoot by rounding
+        radius = (radius - c["claim"]).clamp_min(0)
         original_radius = (radius - c["resize_error"]).clamp_min(0) * c["shrink"]
         unfamiliar = self.novelty(pixels) > 1 if self.novelty else radius < 0
-        is_clear = (original_radius if self.abstains_by_original else radius) > c["threshold"]
+        radii = {"radius": radius, "original_radius": original_radius}
+        is_clear = torch.stack([radii[name] > c["threshold"] for name in self.goes_by]).all(0)
         return label, radius, original_radius, unfamiliar | ~is_clear, unfamiliar

@@ -58,7 +58,7 @@ class Frozen:
     def matches(self, layer: nn.Module) -> bool:
         settings, tensors = _state(layer)
         return settings == self.settings and all(
-            _same_bits(tensor, self.tensors[place]) for place, tensor in tensors.items()
+            same_bits(tensor, self.tensors[place]) for place, tensor in tensors.items()
         )
 
     def floating_weights(self) -> list[Tensor]:
@@ -189,7 +189,7 @@ def _snapshot(value: object) -> object:
     return repr(value) if all(type(item) in _COMPARABLE for item in contents(value)) else _OPAQUE
 
 
-def _same_bits(live: Tensor, copy: Tensor) -> bool:
+def same_bits(live: Tensor, copy: Tensor) -> bool:
     if live.numel() > 4096 and _packs(live) and _packs(copy):  # eight bytes at a time are twice as fast
         return torch.equal(live.detach().view(-1).view(torch.int64), copy.view(-1).view(torch.int64))
     return torch.equal(live, copy) or bool(((live == copy) | (live.isnan() & copy.isnan())).all())

@@ -8,7 +8,7 @@ from ..errors import CertificationError
 MOST_NUMBERS = 2**27
 """In one image, in what any layer makes of it, or in a table of margins."""
 MOST_CONVOLVED_PIXELS = 128 * 128
-"""In the map of a full 3x3 convolution, each of whose frequencies is proven apart."""
+"""In the map of a full convolution, each of whose frequencies is proven apart."""
 MOST_FLOPS = 3e13
 """For all such frequencies together."""
 
@@ -22,6 +22,11 @@ def require_within(amount: float, limit: float, what: str) -> None:
 
 def require_affordable_work(flops: float, size: tuple[int, ...]) -> None:
     require_within(flops, MOST_FLOPS, f"Use smaller images. A proof at size {size} takes too many operations")
+
+
+def require_affordable_map(height: int, width: int) -> None:
+    what = f"Use smaller images. A full convolution would be proven on {height}x{width}, too many pixels"
+    require_within(height * width, MOST_CONVOLVED_PIXELS, what)
 
 
 def require_affordable_size(size: tuple[int, ...], what: str) -> None:

@@ -5,7 +5,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 
-class Translation(nn.Module):
+class Overwriting(nn.Module):
+    """It can also write its result over an input that nobody else holds, which crosses memory less."""
+
+    def overwrite(self, x: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+class Translation(Overwriting):
     offset: Tensor
 
     def __init__(self, offset: Tensor) -> None:
@@ -15,8 +22,11 @@ class Translation(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return x + self.offset
 
+    def overwrite(self, x: Tensor) -> Tensor:
+        return x.add_(self.offset)
 
-class Fold(nn.Module):
+
+class Fold(Overwriting):
     """The absolute value of a leading `fraction` of the channels."""
 
     def __init__(self, fraction: float) -> None:
@@ -26,6 +36,10 @@ class Fold(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         rows, count = x.movedim(1, -1), int(x.shape[1] * self.fraction)
         return torch.cat([rows[..., :count].abs(), rows[..., count:]], -1).movedim(-1, 1)
+
+    def overwrite(self, x: Tensor) -> Tensor:
+        x[:, : int(x.shape[1] * self.fraction)].abs_()
+        return x
 
 
 class Product(nn.Module):
@@ -43,7 +57,7 @@ class Product(nn.Module):
         return F.linear(x.movedim(1, -1).contiguous(), self.matrix, self.bias).movedim(-1, 1)
 
 
-class Gather(nn.Module):
+class Gather(Overwriting):
     """Fetch each position of the leading channels from where `sources` [positions, channels] says."""
 
     sources: Tensor
@@ -58,3 +72,8 @@ class Gather(nn.Module):
         moved = rows.gather(1, sources.expand(batch, -1, -1))
         rows = torch.cat([moved, rows[:, :, sources.shape[1] :]], 2)
         return rows.view(batch, height, width, channels).permute(0, 3, 1, 2)
+
+    def overwrite(self, x: Tensor) -> Tensor:
+        rows, sources = x.permute(0, 2, 3, 1).flatten(1, 2), self.sources
+        rows[:, :, : sources.shape[1]] = rows.gather(1, sources.expand(len(x), -1, -1))
+        return rows.unflatten(1, x.shape[2:]).permute(0, 3, 1, 2)

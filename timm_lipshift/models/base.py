@@ -20,14 +20,21 @@ from ..layers.container import Step, steps_of, total_bound
 from ..layers.integrity import audit
 from ..layers.limits import MOST_NUMBERS, require_within
 from .certifier import PIXELS_PER_CHUNK
-from .inference import strict_arithmetic
+from .inference import device_of_pass, strict_arithmetic, without_cudnn
 from .pixels import as_pixels
 from .view import View, view_of
 
 DEFAULT_EPS = 36 / 255
 
 # The proof walks the stem, the stages and the head in turn, as these do.
-_PROVEN_METHODS = ("forward", "forward_features", "forward_head", "trunk_steps")
+_PROVEN_METHODS = (
+    "forward",
+    "forward_features",
+    "_features_on_gpu",
+    "_wide_features",
+    "forward_head",
+    "trunk_steps",
+)
 
 
 class CertifiedModel(nn.Module):
@@ -68,15 +75,23 @@ class CertifiedModel(nn.Module):
 
     def forward_features(self, x: Tensor) -> Tensor:
         if not self.training and fused.applies(x):
-            features = self._narrow_features(x)
+            features = self._features_on_gpu(x) if x.is_cuda else self._narrow_features(x)
             if features is not None:
                 return features
+        return self._wide_features(x)
+
+    def _wide_features(self, x: Tensor) -> Tensor:
         x = self.stem(x)
         if self.grad_checkpointing and not torch.jit.is_scripting():
             for stage in self.stages:
                 x = _checkpointed(stage, x)
             return x
         return self.stages(x)
+
+    @torch.jit.unused
+    def _features_on_gpu(self, x: Tensor) -> Tensor | None:
+        with without_cudnn(x):
+            return self._wide_features(x)
 
     @torch.jit.unused
     def _narrow_features(self, x: Tensor) -> Tensor | None:
@@ -111,22 +126,25 @@ class CertifiedModel(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return self.forward_head(self.forward_features(x))
 
-    def certify(self, x: Tensor, eps: float = DEFAULT_EPS, exact: bool = False) -> Certificate:
+    def certify(self, x: Tensor, eps: float = DEFAULT_EPS, exact: bool | None = None) -> Certificate:
         """Predict each image's class, and prove an l2 radius within which the prediction cannot change.
 
         `x` is NCHW or CHW, of any size: floats in [0, 1], or uint8. Radii are in [0, 1] pixels, and are
         about the model in eval mode. Raises `CertificationError` where a certificate could be false.
 
-        With `exact`, the logits are computed in float64 on the CPU, and the allowance for their rounding is
-        proven. Without, they are the model's float32 ones, and the allowance is tested.
+        The logits are computed in float64, and the allowance for their rounding is proven. A second, tested
+        allowance covers a float32 `model(x)`. `exact=True` leaves the second out, and runs on the CPU.
+        `exact=False` computes in float32, with the tested allowance alone, which crafted weights can defeat.
         """
         radius_wanted, view = as_eps(eps), self.frozen_view()
-        like = torch.empty(0, dtype=torch.float64, device="cpu") if exact else view.reference_weight()
+        exact = None if exact is None else bool(exact)
+        like = view.pixel_type(exact)
         pixels = as_pixels(x, self.in_chans, like)
-        certifier = view.certifier(tuple(pixels.shape[1:]), bool(exact))
+        certifier = view.certifier(tuple(pixels.shape[1:]), exact)
         with strict_arithmetic(like.device) as require_unchanged:
             view.require_true_float32(like.device)
-            label, radius = certifier(pixels, None if exact else require_unchanged)
+            watch = require_unchanged if exact is False else None
+            label, radius = certifier(pixels.to(device_of_pass(exact, like)), watch)
         if pixels.shape[2:] != self.img_size:
             warnings.warn(
                 f"These images are {pixels.shape[2]}x{pixels.shape[3]}, and the model is made for "

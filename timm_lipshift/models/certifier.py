@@ -8,17 +8,20 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..bounds import Rounding, WorstCase, certified_radius, product_up, round_up
-from ..bounds.arithmetic import gamma
+from ..bounds import WorstCase, certified_radius, product_up, round_up
+from ..bounds.allowance import Allowance, Exact, allowance_for, pixel_error
 from ..errors import CertificationError
 from ..layers import LayerBound
 from ..layers.base import Size
+from ..layers.conv import PatchConv
 from ..layers.head import MarginBounds
 from ..layers.integrity import require_no_global_hooks
+from ..layers.prepared import Overwriting, Product
 
 PIXELS_PER_CHUNK = 128 * 32 * 32
 _GPU_CHUNKS = 8  # a GPU needs filling, and has no cache to stay in
 _LOGITS_PER_CHUNK = 2**21
+_FRESH = (Product, PatchConv, *Overwriting.__subclasses__())
 
 
 class Proof(NamedTuple):
@@ -43,26 +46,29 @@ class Certifier:
         proof: It sets the input size.
         layers: What computes each of the proof's layers, the head last. An `nn.Identity` is passed over.
         sizes: The size that each must give.
-        exact: The layers are float64 ones on the CPU, and the rounding allowance is to be proven too.
+        exact: As for `certify`. Unless it is False, the layers are float64 ones.
     """
 
-    def __init__(self, proof: Proof, layers: Sequence[nn.Module], sizes: Sequence[Size], exact: bool) -> None:
+    def __init__(
+        self, proof: Proof, layers: Sequence[nn.Module], sizes: Sequence[Size], exact: Exact
+    ) -> None:
         self.proof, self.layers, self.sizes, self.exact = proof, list(layers), sizes, exact
-        roundings: list[Rounding | WorstCase] = (
-            [_worst_case(bound) for bound in proof.bounds]
-            if exact
-            else [*(bound.rounding for bound in proof.bounds[:-1]), proof.margins.rounding]
-        )
+        self.is_float64 = exact is not False
+        tested = [*(bound.rounding for bound in proof.bounds[:-1]), proof.margins.rounding]
+        roundings = [
+            allowance_for(exact, rounding, _worst_case(bound, exact))
+            for rounding, bound in zip(tested, proof.bounds, strict=True)
+        ]
         self.head_rounding = roundings[-1]
         self.measured = [*(bool(rounding.floor or rounding.slope) for rounding in roundings[:-1]), True]
         self._tabulate_errors(roundings)
 
-    def _tabulate_errors(self, roundings: Sequence[Rounding | WorstCase]) -> None:
+    def _tabulate_errors(self, roundings: Sequence[Allowance]) -> None:
         """An image's error on entering a layer is affine in its norms so far, so tabulate it once for all."""
         count = sum(self.measured)
         errors = torch.zeros(count + 1, count, dtype=torch.float64)  # the last row is the constant term
         error = torch.zeros_like(errors[:, 0])
-        error[-1] = gamma(2) * math.sqrt(math.prod(self.proof.size)) if self.exact else 0  # of uint8 over 255
+        error[-1] = pixel_error(self.exact, math.prod(self.proof.size)) if self.is_float64 else 0
         # `growth` is what a perturbation adds to the error, per unit of its norm.
         growth, reach, limits = 0.0, 1.0, list[tuple[float, float]]()
         for bound, rounding, measured in zip(self.proof.bounds, roundings, self.measured, strict=True):
@@ -80,10 +86,11 @@ class Certifier:
 
     def __call__(self, pixels: Tensor, watch: Callable[[], None] | None = None) -> tuple[Tensor, Tensor]:
         """Give labels and radii, on the CPU. `watch` is called after each layer that rounds."""
-        by_pixels = PIXELS_PER_CHUNK // (pixels.shape[2] * pixels.shape[3] * (2 if self.exact else 1))
+        by_pixels = PIXELS_PER_CHUNK // (pixels.shape[2] * pixels.shape[3] * (2 if self.is_float64 else 1))
         by_pixels *= _GPU_CHUNKS if pixels.is_cuda else 1
         count = max(1, min(by_pixels, _LOGITS_PER_CHUNK // self.sizes[-1][0]))
-        results = [self.radii(*self._run_at_any_scale(chunk, watch)) for chunk in pixels.split(count)]
+        chunks = (chunk.double() if self.is_float64 else chunk for chunk in pixels.split(count))
+        results = [self.radii(*self._run_at_any_scale(chunk, watch)) for chunk in chunks]
         labels, radii = zip(*results, strict=True)
         return torch.cat(labels), torch.cat(radii)
 
@@ -95,13 +102,24 @@ class Certifier:
         Only `wide` norms, which are summed in float64, are right outside 1e-15 to 1e18.
         """
         x, norm, columns = pixels, None, []
+        is_own, may_overwrite = False, not (torch.is_grad_enabled() or torch.compiler.is_compiling())
         for index, layer in enumerate(self.layers):
             if self.measured[index]:
                 norm = _norms(x, wide) if norm is None else norm
                 columns.append(norm)
             if type(layer) is nn.Identity:
                 continue
-            x, norm = layer.forward(x), None
+            try:
+                x = layer.overwrite(x) if is_own and isinstance(layer, Overwriting) else layer.forward(x)
+            except RuntimeError as error:
+                if not self.is_float64 or isinstance(error, torch.OutOfMemoryError):
+                    raise
+                raise CertificationError(
+                    f"Cannot certify '{self.proof.bounds[index].name}': it fails in float64 ({error}). "
+                    "Make it follow the type of its input, or pass exact=False"
+                ) from error
+            # These give a tensor that nobody else holds.
+            norm, is_own = None, may_overwrite and type(layer) in _FRESH
             if x.shape != (pixels.shape[0], *self.sizes[index]) or x.dtype != pixels.dtype:
                 raise CertificationError(
                     f"Cannot certify '{self.proof.bounds[index].name}': its proof is for an output_size of "
@@ -129,13 +147,14 @@ class Certifier:
 
     def _run_at_any_scale(self, pixels: Tensor, watch: Callable[[], None] | None) -> tuple[Tensor, Tensor]:
         logits, norms = self.run(pixels, False, watch)
-        if self.exact or ((norms > 1e-15) & (norms < 1e18)).all():
+        if self.is_float64 or ((norms > 1e-15) & (norms < 1e18)).all():
             return logits, norms
         return self.run(pixels, True, watch)  # float32 squares may have vanished or overflowed
 
 
-def _worst_case(bound: LayerBound) -> WorstCase:
-    if bound.worst_case is None and (bound.rounding.slope or bound.rounding.floor):
+def _worst_case(bound: LayerBound, exact: Exact) -> WorstCase:
+    """A user's layer may give only its float32 rounding. Where that is allowed for, it covers float64's."""
+    if exact and bound.worst_case is None and (bound.rounding.slope or bound.rounding.floor):
         raise CertificationError(
             f"Cannot certify '{bound.name}' on the exact path: it rounds, and its bound gives no `worst_case`"
         )

@@ -7,14 +7,15 @@ its last one leaves, and nobody waits for anybody's computation.
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 
+from ..bounds.allowance import Exact
 from ..errors import CertificationError
 
 Setting = tuple[Any, str, tuple[object, ...]]
@@ -41,7 +42,8 @@ _FLAGS: list[Setting] = [
     ),
     (_Nnpack(), "enabled", (False,)),
 ]
-_CUDA_FLAGS: list[Setting] = [*_FLAGS, (_backends.cudnn, "enabled", (False,))]
+_NO_CUDNN: Setting = (_backends.cudnn, "enabled", (False,))
+_CUDA_FLAGS: list[Setting] = [*_FLAGS, _NO_CUDNN]
 
 
 @dataclass
@@ -116,6 +118,17 @@ def _overridden(settings: Sequence[Setting]) -> Iterator[Callable[[], bool]]:
             _release_unused()
 
 
+def device_of_pass(exact: Exact, like: Tensor) -> torch.device:
+    """Say where pixels such as `like` are certified. Of all GPUs, only CUDA's are sure to have float64."""
+    return like.device if exact is False or like.is_cuda else torch.device("cpu")
+
+
+def without_cudnn(x: Tensor) -> AbstractContextManager[object]:
+    """By default cuDNN convolves float32 in TF32, or by Winograd's method, and no allowance covers those."""
+    is_float32 = x.is_cuda and x.dtype == torch.float32 and not torch.is_autocast_enabled("cuda")
+    return _overridden([_NO_CUDNN] if is_float32 else [])
+
+
 @contextmanager
 def strict_arithmetic(device: torch.device) -> Iterator[Callable[[], None]]:
     """Switch off autocast, TF32, Winograd kernels and gradients. Give a check that the flags still hold."""
@@ -125,7 +138,7 @@ def strict_arithmetic(device: torch.device) -> Iterator[Callable[[], None]]:
         if not have_held():
             raise CertificationError(
                 "Cannot certify: another thread lowered the precision of float32 during this call. "
-                "Call again, or pass exact=True, which such flags do not touch"
+                "Call again, or leave out exact=False: such flags do not touch float64"
             )
 
     with _overridden(flags) as have_held, torch.autocast(device.type, enabled=False), torch.no_grad():

@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
+from ..bounds.allowance import Exact
 from ..errors import CertificationError
 from ..layers import LayerBound, LipschitzLayer
 from ..layers.base import Size
@@ -15,7 +16,7 @@ from ..layers.container import Step, prove_steps, require_finite, total_bound
 from ..layers.integrity import is_built_in
 from ..layers.narrow import Channels, Narrowed, Widen
 from .certifier import Certifier, Proof
-from .inference import require_true_float32
+from .inference import device_of_pass, require_true_float32
 
 Result = TypeVar("Result")
 
@@ -44,11 +45,12 @@ class View:
         require_finite(trunk * margins.largest)
         return Proof(size, bounds, trunk, margins)
 
-    def certifier(self, size: Size, exact: bool = False) -> Certifier:
+    def certifier(self, size: Size, exact: Exact = False) -> Certifier:
         def build() -> Certifier:
             proof, layers, sizes = self.proof(size), [], [size]
-            device = torch.device("cpu") if exact else self.reference_weight().device
-            for bound, (layer, channels) in zip(proof.bounds, self._layers(exact), strict=True):
+            device = device_of_pass(exact, self.pixel_type(exact))
+            stand_ins = self._layers(exact is not False, device)
+            for bound, (layer, channels) in zip(proof.bounds, stand_ins, strict=True):
                 if isinstance(layer, LipschitzLayer) and is_built_in(layer):
                     layer = _prepared(layer, sizes[-1], device)
                 layers.append(layer)
@@ -61,7 +63,7 @@ class View:
         """Give what computes the features from the channels in use alone, if the weights call for that."""
 
         def build() -> nn.Module:
-            *trunk, _ = self._layers(False)
+            *trunk, _ = self._layers(False, self.reference_weight().device)
             channels = trunk[-1][1] if trunk else None
             widen = Widen(channels) if channels else nn.Identity()
             return nn.Sequential(*(layer for layer, _ in trunk), widen)
@@ -76,8 +78,12 @@ class View:
         name, head = self.parts[-1]
         return head.derived(name, "fresh", lambda head: head.is_fresh())
 
+    def pixel_type(self, exact: Exact) -> Tensor:
+        """Give a tensor of the type and device to take pixels in: the model's, if `model(x)` is covered."""
+        return torch.empty(0, dtype=torch.float64, device="cpu") if exact else self.reference_weight()
+
     def reference_weight(self) -> Tensor:
-        """Give a weight with the type and device that the fast path computes in."""
+        """Give a weight with the type and device that `model(x)` computes in."""
         if self.dtypes not in ({torch.float32}, {torch.float64}):
             raise CertificationError(
                 f"Cannot certify a model that computes in {' and '.join(sorted(map(str, self.dtypes)))}: "
@@ -85,24 +91,24 @@ class View:
             )
         return self.weights[0]
 
-    def _layers(self, exact: bool) -> list[tuple[nn.Module, Channels | None]]:
+    def _layers(self, in_float64: bool, device: torch.device) -> list[tuple[nn.Module, Channels | None]]:
         """Give what computes each part, and the channels that it gives if those are not all."""
 
         def build() -> list[tuple[nn.Module, Channels | None]]:
-            like = torch.empty(0, dtype=torch.float64) if exact else self.reference_weight()
+            dtype = torch.float64 if in_float64 else self.reference_weight().dtype
             layers: list[tuple[nn.Module, Channels | None]] = []
             channels = None
             for name, part in self.parts:
                 if narrow := self.is_narrow and _narrowed(name, part, channels):
-                    layer, channels = narrow[0].to(like.dtype).to(like.device), narrow[1]
+                    layer, channels = narrow[0].to(dtype).to(device), narrow[1]
                 else:
-                    layer = _wide(name, part, exact)
+                    layer = _wide(name, part, device if in_float64 else None)
                     if channels:
-                        layer, channels = nn.Sequential(Widen(channels).to(like.device), layer), None
+                        layer, channels = nn.Sequential(Widen(channels).to(device), layer), None
                 layers.append((layer, channels))
             return layers
 
-        return self._once(("layers", exact), build)
+        return self._once(("layers", in_float64, device), build)
 
     def _once(self, key: Hashable, compute: Callable[[], Result]) -> Result:
         results = self._results
@@ -139,15 +145,15 @@ def _prepared(layer: LipschitzLayer, size: Size, device: torch.device) -> nn.Mod
     return layer if stand_in is layer else stand_in.to(device)
 
 
-def _wide(name: str, part: Frozen, exact: bool) -> nn.Module:
+def _wide(name: str, part: Frozen, float64_on: torch.device | None) -> nn.Module:
     if part.built_in and (rest := part.module.at_rest()) is not None:
         return rest
-    return _in_float64(name, part) if exact else part.module
+    return _in_float64(name, part, float64_on) if float64_on else part.module
 
 
-def _in_float64(name: str, part: Frozen) -> nn.Module:
+def _in_float64(name: str, part: Frozen, device: torch.device) -> nn.Module:
     def widen(tensor: Tensor) -> Tensor:
-        moved = tensor.cpu()  # first: MPS has no float64, and one step for both can leave zeros
+        moved = tensor.to(device)  # first: MPS has no float64, and one step for both can leave zeros
         return moved.double() if moved.is_floating_point() else moved
 
-    return part.derived(name, "float64", lambda layer: copy_of(layer, widen, {}))
+    return part.derived(name, ("float64", device), lambda layer: copy_of(layer, widen, {}))

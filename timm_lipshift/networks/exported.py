@@ -24,6 +24,7 @@ CLASSES_FILE = "classes.txt"
 
 _SCHEMA = 8
 _MOST_INFLATION = 100
+_READ_FIRST = ("data/weights/model.pt", "data/constants/model.pt")  # an older form, which wins if it is there
 _DTYPES = {4: torch.int32, 5: torch.int64, 7: torch.float32, 8: torch.float64, 12: torch.bool}
 _MEMORY_FORMATS = {1: torch.contiguous_format, 2: torch.channels_last, 4: torch.preserve_format}
 _PLAIN = ("as_int", "as_ints", "as_float", "as_floats", "as_bool", "as_bools", "as_string")
@@ -85,7 +86,7 @@ class ExportedNetwork(nn.Module):
             with zipfile.ZipFile(path) as archive:
                 if sum(item.file_size for item in archive.infolist()) > _MOST_INFLATION * path.stat().st_size:
                     raise InputError("it unpacks to far more than its own size")
-                self._read({name.partition("/")[2]: archive.read(name) for name in archive.namelist()})
+                self._read(_entries(archive))
         except InputError as error:
             raise InputError(f"Cannot load {path}: {error}") from None
         except OSError as error:
@@ -148,6 +149,23 @@ class ExportedNetwork(nn.Module):
         self.calls = _calls(graph["nodes"], sizes, self.input)
         names = files.get(f"extra/{CLASSES_FILE}")
         self.classes = None if names is None else names.decode().splitlines()
+
+
+def _entries(archive: zipfile.ZipFile) -> dict[str, bytes]:
+    """Refuse an archive in which PyTorch could find another network than we do. It ignores case in names."""
+    files, seen = {}, set()
+    items = [item for item in archive.infolist() if not item.is_dir()]
+    for item in items:
+        folder, _, name = item.orig_filename.partition("/")
+        if name.lower() in seen:
+            raise InputError(f"it holds {name!r} twice, so PyTorch could load another network from it")
+        if folder != items[0].orig_filename.partition("/")[0]:
+            raise InputError("its entries are not all in one folder, so PyTorch could load other ones")
+        if name.lower() in _READ_FIRST:
+            raise InputError(f"it holds the pickle {name!r}, which PyTorch would take its weights from")
+        seen.add(name.lower())
+        files[name] = archive.read(item)
+    return files
 
 
 def _require_fitting_sizes(kind: str, args: dict[str, Any]) -> None:

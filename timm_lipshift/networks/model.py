@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import chain
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 from weakref import WeakKeyDictionary
 
 import torch
@@ -18,12 +18,13 @@ from ..layers.base import as_size
 from ..layers.cache import private_arithmetic
 from ..layers.limits import MOST_NUMBERS, require_affordable_size, require_within
 from ..models.base import DEFAULT_EPS, CertifiedModel, as_classes, as_eps
-from ..models.inference import require_true_float32, strict_arithmetic
+from ..models.inference import device_of_pass, require_true_float32, strict_arithmetic, without_cudnn
 from ..models.pixels import as_pixels
 from .graph import Graph, Node, Result, leaves
 from .operations import operation
 from .proof import GraphProof
-from .recording import name_place, private_copy, record
+from .recording import is_being_traced, name_place, private_copy, record
+from .state import State
 
 Channelwise = float | Sequence[float] | Tensor
 
@@ -31,8 +32,18 @@ _AGREEMENT = 1e-3
 # No radius of a quarter of one grey level, under such a bound, is the bound's fault.
 _USELESS_RADIUS, _HUGE_BOUND = 1e-3, 1e3
 
+
+class _Record(NamedTuple):
+    """What a model's network computed when it was last recorded, and what it held then."""
+
+    graph: Graph | None
+    """None if it was refused."""
+    state: State
+
+
 # Outside the models, so that a copied or pickled one never brings a bound with it.
 _PROOFS: WeakKeyDictionary[nn.Module, GraphProof] = WeakKeyDictionary()
+_RECORDS: WeakKeyDictionary[nn.Module, _Record] = WeakKeyDictionary()
 
 
 def certifiable(
@@ -42,7 +53,7 @@ def certifiable(
     std: Channelwise | None = None,
     classes: Sequence[str] | None = None,
 ) -> "CertifiableNetwork":
-    """Wrap any module that gives logits, so that it takes [0, 1] pixels and has `certify`.
+    """Wrap a classifier, so that it takes [0, 1] pixels and has `certify`.
 
     The model shares the network's parameters, and trains as the network does. Raises `CertificationError`,
     naming the operation and its module, if the network does anything that has no proven bound.
@@ -99,19 +110,52 @@ class CertifiableNetwork(CertifiedModel):
             self.pretrained_cfg = {"label_names": list(map(str, classes))}
 
     def forward(self, x: Tensor) -> Tensor:
+        """In eval mode, and at the proven size, the logits are those of the record that is proven."""
+        if is_being_traced(x) or any(part.training for part in self.net.modules()):
+            return self._through_net(x)
+        with without_cudnn(x):
+            is_open = x.shape[1:] == self._size(None) and not isinstance(self.net, _Replay)
+            if not is_open or (graph := self._current_graph()) is None:
+                return self._through_net(x)
+            if not self._is_watched():
+                return graph.run(x)
+            # The network runs too, to give gradients and to call hooks. What it does to itself is no edit.
+            live, logits = self._through_net(x), graph.run(x.detach())
+            _RECORDS[self] = _Record(graph, State(self))
+            return logits + (live - live.detach()).nan_to_num(0).reshape(logits.shape)
+
+    def _current_graph(self) -> Graph | None:
+        """Record again only after an edit: a network that is random could come out otherwise."""
+        if (kept := _RECORDS.get(self)) is None or not kept.state.matches(self):
+            state, graph = State(self), None
+            with suppress(CertificationError):  # then there is no certificate to agree with
+                graph = self._recorded()[0]
+            kept = _RECORDS[self] = _Record(graph, state)
+        return kept.graph
+
+    def _is_watched(self) -> bool:
+        """Say whether someone wants more of a pass than its logits, and their gradient to the pixels."""
+        parts = list(self.net.modules())
+        held = chain(self.parameters(), leaves([vars(part) for part in parts]))
+        if torch.is_grad_enabled() and any(isinstance(item, Tensor) and item.requires_grad for item in held):
+            return True
+        hooks = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+        return any(getattr(part, name) for part in parts for name in hooks)
+
+    def _through_net(self, x: Tensor) -> Tensor:
         x = x if self.mean is None else x - self.mean
         return self.net(x if self.std is None else x / self.std)
 
-    def certify(self, x: Tensor, eps: float = DEFAULT_EPS, exact: bool = False) -> Certificate:
+    def certify(self, x: Tensor, eps: float = DEFAULT_EPS, exact: bool | None = None) -> Certificate:
         """As `CertifiedModel.certify`, for images of `input_size`, and the weights as they are now."""
-        radius_wanted = as_eps(eps)
+        radius_wanted, exact = as_eps(eps), None if exact is None else bool(exact)
         like = torch.empty(0, dtype=torch.float64, device="cpu") if exact else self._like()
         pixels = as_pixels(x, self.in_chans, like)
         proof = self._proof(tuple(pixels.shape[1:]))
         with private_arithmetic(), strict_arithmetic(like.device) as require_unchanged:
             if not exact:
                 require_true_float32(like.device)
-            label, radius = proof.certify(pixels, bool(exact), require_unchanged)
+            label, radius = proof.certify(pixels.to(device_of_pass(exact, like)), exact, require_unchanged)
         if len(radius) and radius.max() < _USELESS_RADIUS:
             _explain_if_huge(proof.layer_bounds())
         device = "cpu" if x.device.type == "mps" else x.device  # it has no float64
@@ -184,7 +228,7 @@ class CertifiableNetwork(CertifiedModel):
                 f"This network is proven for images of size {self._size(None)}, not {size}. "
                 "Resize them, or call certifiable with that input_size"
             )
-        (graph, copy), proof = self._recorded(), _PROOFS.get(self)
+        state, (graph, copy), proof = State(self), self._recorded(), _PROOFS.get(self)
         if proof is None or not proof.graph.equals(graph):
             with torch.inference_mode(False), strict_arithmetic(self._like().device):
                 with private_arithmetic():
@@ -194,6 +238,7 @@ class CertifiableNetwork(CertifiedModel):
                 for x in (self._probe(1), self._probe(2).contiguous(memory_format=torch.channels_last)):
                     _require_same_if_it_runs(graph, copy, x)
             _PROOFS[self] = proof
+        _RECORDS[self] = _Record(proof.graph, state)
         return proof
 
     def _require_repeatable(self, first: Graph, second: Graph) -> None:
@@ -208,8 +253,8 @@ class CertifiableNetwork(CertifiedModel):
                 "It is random, changes its own weights, or depends on the size of the batch"
             )
         warnings.warn(
-            "This network changes its weights a little at each pass, even in eval mode, so a certificate is "
-            "for its next pass alone. Predict with model.frozen(), which holds them still",
+            "This network changes its weights a little at each pass, even in eval mode, so certificates do "
+            "not cover net(x). Predict with model(x) or model.frozen(), which hold them still",
             stacklevel=4,
         )
 
@@ -252,10 +297,16 @@ def _by_channel(name: str, values: Any, channels: int, like: Tensor) -> Tensor:
     return tensor
 
 
+def _own_pass(copy: Any, x: Tensor) -> object:
+    """Run the network's own code in a private copy of the model, and not a record of it."""
+    _RECORDS[copy] = _Record(None, State(copy))
+    return copy(x.clone())
+
+
 def _require_same_if_it_runs(graph: Graph, net: nn.Module, x: Tensor) -> None:
     """For one image, or another layout. Many networks fail on those, or squeeze them, which is harmless."""
     try:
-        found = net(x.clone())
+        found = _own_pass(net, x)
     except Exception:  # the user's code may raise anything
         return
     is_same = isinstance(found, Tensor) and found.numel() == (expected := graph.run(x)).numel()
@@ -287,7 +338,7 @@ def _constants_agree(first: Graph, second: Graph) -> bool:
 
 def _require_same_logits(graph: Graph, net: nn.Module, x: Tensor) -> None:
     """A last check, for code that treats a recorded tensor unlike a plain one."""
-    expected, found = graph.run(x), net(x.clone())
+    expected, found = graph.run(x), _own_pass(net, x)
     if not (isinstance(found, Tensor) and found.shape == expected.shape and _agree(expected, found)):
         raise CertificationError(
             "Cannot certify: the operations that were recorded do not give the network's own logits, "

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Callable
-from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from ..bounds import Enclosure, certified_radius, round_up
+from ..bounds.allowance import Exact, pixel_error
 from ..bounds.arithmetic import gamma, rescaled
 from ..bounds.flow import bottlenecks, rounding_errors
 from ..bounds.joint import (
@@ -46,6 +46,7 @@ class GraphProof:
             self._features, self._distances = head.source, RowDistances(head.kernel)
             require_finite(self._distances.largest * self._steps.reach(head.source))
         self._joint = self._joint_margins()
+        self._widened: dict[torch.device, list[Tensor]] = {}
         self._steps.linears.clear()  # each holds its weights twice more
 
     def layer_bounds(self) -> list[LayerBound]:
@@ -66,7 +67,7 @@ class GraphProof:
         rates = self._head_rates(classes) * round_up(self._steps.reach(self._features)) + 2.0**-1000
         return rates if self._joint is None else rates.minimum(self._joint[classes])
 
-    def certify(self, pixels: Tensor, exact: bool, watch: Callable[[], None]) -> tuple[Tensor, Tensor]:
+    def certify(self, pixels: Tensor, exact: Exact, watch: Callable[[], None]) -> tuple[Tensor, Tensor]:
         """Give labels and radii, on the CPU. On the fast path, `watch` is called after each operation."""
         largest = max(math.prod(node.shape) for node in self.graph.nodes)
         count = max(1, _NUMBERS_PER_CHUNK * (8 if pixels.is_cuda else 1) // largest)
@@ -75,12 +76,13 @@ class GraphProof:
         )
         return torch.cat(labels), torch.cat(radii)
 
-    @cached_property
-    def _wide_constants(self) -> list[Tensor]:
-        moved = (tensor.cpu() for tensor in self.graph.constants)  # first: MPS has no float64
-        return [tensor.double() if tensor.is_floating_point() else tensor for tensor in moved]
+    def _wide_constants(self, device: torch.device) -> list[Tensor]:
+        if device not in self._widened:
+            moved = (tensor.to(device) for tensor in self.graph.constants)  # first: MPS has no float64
+            self._widened[device] = [item.double() if item.is_floating_point() else item for item in moved]
+        return self._widened[device]
 
-    def _certify(self, pixels: Tensor, exact: bool, watch: Callable[[], None]) -> tuple[Tensor, Tensor]:
+    def _certify(self, pixels: Tensor, exact: Exact, watch: Callable[[], None]) -> tuple[Tensor, Tensor]:
         steps, norms = self._steps, {}
         if not len(pixels):
             return torch.empty(0, dtype=torch.int64), torch.empty(0, dtype=torch.float64)
@@ -90,13 +92,15 @@ class GraphProof:
             if (step := steps.step_of.get(node)) in wanted:
                 rows = (result.cpu() if result.is_mps else result).reshape(len(pixels), -1)
                 norms[step] = torch.linalg.vector_norm(rows, dim=1, dtype=torch.float64).cpu()
-            if not exact:
+            if exact is False:
                 watch()
 
-        logits = self.graph.run(pixels.contiguous(), self._wide_constants if exact else None, measure).cpu()
+        x, constants = (
+            (pixels, None) if exact is False else (pixels.double(), self._wide_constants(pixels.device))
+        )
+        logits = self.graph.run(x.contiguous(), constants, measure).cpu()
         label = logits.argmax(1)
-        # Pixels were rounded once, on their way from uint8 or from a wider type.
-        start = (gamma(2) if exact else 2.0**-23) * math.sqrt(pixels[0].numel())
+        start = pixel_error(exact, pixels[0].numel())
         start_errors = torch.full((len(pixels),), start, dtype=torch.float64)
         errors = rounding_errors(steps.steps, steps.reaches, norms, start_errors, exact)
 

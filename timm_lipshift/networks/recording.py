@@ -15,10 +15,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..bounds.strided import Axis
 from ..errors import CertificationError
-from ..layers.limits import require_affordable_size
+from ..layers.limits import require_affordable_map, require_affordable_size
 from . import operations
 from .graph import Constant, Graph, Node, Result, call, kind_of, leaves, mapped, named_arguments, refusal
+from .linear import pair
 from .operations import aten
 
 _PADS = (F.pad, torch._C._nn.pad, aten.pad.default)
@@ -123,6 +125,8 @@ class _Recorder:
         operations.check_arguments(op, args, varying)
         inputs = list(filter(_is_traced, leaves(args)))
         first = [self.node_of(x) for x in inputs][0]
+        if op is aten.convolution.default and not args["transposed"]:
+            self._require_affordable_convolution(self.nodes[first], args)
         output = call(given, mapped(given_args, lambda item: item.sample if _is_traced(item) else item))
 
         def traced(sample: Tensor, node: int | None) -> _Traced:
@@ -142,6 +146,23 @@ class _Recorder:
         node = first if keeps_all and main.shape == inputs[0].shape else self._add(op, args, main)
         result = traced(main, node)
         return (result, *(traced(other, None) for other in others)) if others else result
+
+    def _require_affordable_convolution(self, source: Node, args: dict[str, Any]) -> None:
+        """Before it runs. Unless it is one matrix for each patch, it is proven frequency by frequency."""
+        settings = (pair(args[name]) for name in ("stride", "dilation", "padding"))
+        sides = zip(source.shape[2:], args["weight"].shape[2:], *settings, strict=True)
+        axes = [
+            Axis(pixels, (pixels + 2 * pad - gap * (taps - 1) - 1) // stride + 1, taps, stride, gap, pad)
+            for pixels, taps, stride, gap, pad in sides
+        ]
+        require_affordable_size((len(args["weight"]), *(axis.outputs for axis in axes)), "An output")
+        # A map counts the same whether the convolution pads it, or an operation before.
+        bare = self.nodes[source.inputs[0]] if source.kind == "pad" else source
+        counts = (
+            max(axis.outputs, pixels // axis.stride) if axis.grid() > 1 else 1
+            for axis, pixels in zip(axes, bare.shape[2:], strict=True)
+        )
+        require_affordable_map(*counts)
 
     def _split(self, op: Any, args: dict[str, Any], parts: list[Tensor]) -> list[int]:
         nodes, start, along = [], 0, {"self": args["self"], "dim": args["dim"]}
@@ -182,6 +203,12 @@ class _Recorder:
 
 def _is_traced(item: object) -> bool:
     return isinstance(item, _Traced)
+
+
+def is_being_traced(x: Tensor) -> bool:
+    """Say whether this package or PyTorch is reading a network's operations, and not just running them."""
+    by_torch = torch.compiler.is_compiling() or torch.jit.is_tracing()
+    return by_torch or isinstance(x, _Traced | torch.fx.Proxy) or torch._C._are_functorch_transforms_active()
 
 
 def name_place(x: Tensor, place: str) -> None:
