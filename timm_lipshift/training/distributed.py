@@ -1,6 +1,6 @@
 """Several processes: how they agree, and how they compute what one would on their batches together."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache
@@ -21,6 +21,8 @@ Value = TypeVar("Value")
 
 # The others wait while the main process proves, which takes long for the largest models.
 _PATIENCE = timedelta(hours=2)
+# Marks an error that every process is raising, so that none waits to hear of it.
+_KNOWN_TO_ALL = "is_known_to_all"
 
 
 class World:
@@ -38,10 +40,32 @@ class World:
 
     def gather(self, value: Value) -> list[Value]:
         """Give every process's value, the main one's first."""
-        values = [value] * self.size
-        if self.size > 1:
-            dist.all_gather_object(values, value, group=self._group)
-        return values
+        return self._exchange("value", value)
+
+    def decided(self, decide: Callable[[], Value]) -> Value:
+        """Let the main process decide for all, where each would round in its own way."""
+        with self.together():
+            return self._exchange("decision", decide() if self.is_main else None)[0]
+
+    def _exchange(self, kind: str, value: Any) -> list[Any]:
+        """If one process has failed, or has come here for another `kind` of call, all raise."""
+        if self.size == 1:
+            return [value]
+        entries = [(kind, value)] * self.size
+        dist.all_gather_object(entries, (kind, value), group=self._group)
+        errors = [value] if kind == "error" else [each for its_kind, each in entries if its_kind == "error"]
+        if not errors and all(its_kind == kind for its_kind, _ in entries):
+            return [each for _, each in entries]
+        error = (
+            errors[0]
+            if errors
+            else InputError(
+                "The processes disagree on what to do. Give every node the same arguments and images and, to "
+                "resume, a shared --output"
+            )
+        )
+        setattr(error, _KNOWN_TO_ALL, True)
+        raise error
 
     def highest(self, *values: int) -> list[int]:
         if self.size == 1:
@@ -56,12 +80,10 @@ class World:
         try:
             yield
         except (Exception, KeyboardInterrupt) as error:
-            self.gather(error)
+            if not hasattr(error, _KNOWN_TO_ALL):
+                self._exchange("error", error)
             raise
-        failures: list[BaseException | None] = self.gather(None)
-        for failure in failures:
-            if failure:
-                raise failure
+        self._exchange("done", None)
 
 
 @cache

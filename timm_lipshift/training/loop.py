@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.optim.swa_utils import AveragedModel
 from tqdm.auto import tqdm
 
-from ..data import Batches, GeneratedSet, Splits
+from ..data import Batches, GeneratedSet, ImageSet, Splits
 from ..data.batches import Draw, augmented
 from ..data.memory import sent_to
 from ..errors import DivergenceError
@@ -21,7 +21,7 @@ from ..models import CertifiedModel
 from ..terminal import printable
 from . import checkpoint, kernel, runtime
 from .checkpoint import Progress, Stopped, stopping_later
-from .config import OptimizerConfig, TrainConfig
+from .config import DataConfig, OptimizerConfig, TrainConfig
 from .distributed import WholeBatch, World
 from .losses import Objective
 from .optimizer import create_optimizer
@@ -52,16 +52,11 @@ class Trainer:
         # A part of the batch must hold the same images whatever the number of processes, so with
         # accumulation each process draws the whole batch, and `_parts` takes its shard.
         self._shards = world.size if config.accumulation > 1 else 1
-        self.batches = Batches(
+        self.batches = batches_for(
+            config.data,
             splits.train,
             batch_size=config.batch_size,
             seed=config.seed,
-            crop_padding=config.data.crop_padding,
-            flip=config.data.flip,
-            jitter=config.data.jitter,
-            erase=config.data.erase,
-            cutmix=config.data.cutmix,
-            mixup=config.data.mixup,
             generated=generated,
             generated_ratio=config.data.generated_ratio,
             device=accelerator.device,
@@ -245,6 +240,20 @@ class Trainer:
         for line in (describe(figures), *(f"Warning: {text}" for text in news.values())):
             tqdm.write(line, file=sys.stderr)
         self.accelerator.log(tracker_values(figures), step=progress.step)
+
+
+def batches_for(data: DataConfig, images: ImageSet, **settings: Any) -> Batches:
+    """Give batches with the augmentation that `data` names."""
+    return Batches(
+        images,
+        crop_padding=data.crop_padding,
+        flip=data.flip,
+        jitter=data.jitter,
+        erase=data.erase,
+        cutmix=data.cutmix,
+        mixup=data.mixup,
+        **settings,
+    )
 
 
 @torch.no_grad()

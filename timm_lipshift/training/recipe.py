@@ -4,16 +4,14 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import torch
-import torch.nn.functional as F
-
 from ..data import ImageSet, Splits, load_splits
 from ..data.readers import NAMES, list_source
 from ..data.splits import DEFAULT_SEED, plan_splits
 from ..models import LipShiFT, LipShiFTv2
 from ..models.shipped import BACKBONE
-from . import backbone, finetune, runtime
+from . import augmentation, backbone, finetune, runtime
 from .config import DataConfig, ModelConfig, TrainConfig, flatten, with_values
+from .distributed import World
 from .finetune import Source
 
 _LONGEST_SIDE = {"cpu": 64, "cuda": 128}
@@ -52,7 +50,8 @@ def choose(config: TrainConfig, keep: Collection[str], source: Source | None, pr
     train = splits.train
     if not source and train.images.shape[1:] == (3, 32, 32) and len(train) >= 2 * _MANY_IMAGES:
         # The shipped recipes were tuned for just this. The size is recorded in case the files had several.
-        return Recipe(settle({"data.img_size": [32, 32]}), splits)
+        fitted, remarks = _tried(settle({"data.img_size": [32, 32]}), keep, splits, source, processes)
+        return Recipe(fitted, splits, remarks)
 
     given = {key: value for key, value in flatten(config.model_dump()).items() if key in keep}
     wants_a_model = any(key.startswith("model.") for key in given) or given.get("optimizer.name") == "adamw"
@@ -68,24 +67,37 @@ def choose(config: TrainConfig, keep: Collection[str], source: Source | None, pr
     batch_size = _batch_size(len(train), steps, device, processes * config.accumulation)
     fitted = settle({"data.img_size": list(train.images.shape[2:]), "batch_size": batch_size})
     epochs = config.epochs if "epochs" in keep else _epochs(fitted, train, source, device)
-    mirrors_matter = _mirroring_changes_classes(train)
     fitted = settle(
         {
             "epochs": epochs,
             "prove_every": math.ceil(epochs / 10) if fitted.optimizer.name == "orthogonal" else 0,
             # Crops slow the fit, so only a long run gains from them.
             "data.crop_padding": min(train.images.shape[2:]) // 16 if epochs > 20 else 0,
-            "data.flip": not mirrors_matter,
+            "data.flip": True,
         }
     )
+    fitted, remarks = _tried(fitted, keep, splits, source, processes)
+    settle({key: flatten(fitted.model_dump())[key] for key in augmentation.OFF})
     settings = " ".join(f"{key}={_as_override(value)}" for key, value in chosen.items())
     notes = [
         f"Chosen for these images on this {real_device}; give any as key=value to change it:\n  {settings}"
     ]
-    if mirrors_matter and "data.flip" in chosen:
-        notes.append("Mirrored copies of these images often look like another class.")
-    notes += [contest.note()] if contest else []
+    notes += [*remarks, *([contest.note()] if contest else [])]
     return Recipe(fitted, splits, tuple(notes))
+
+
+def _tried(
+    config: TrainConfig, keep: Collection[str], splits: Splits, source: Source | None, processes: int
+) -> tuple[TrainConfig, tuple[str, ...]]:
+    """Turn off the flips and crops that the user left open and that change the class. Say why."""
+    from .run import check_limits  # `run` imports this module
+
+    values = flatten(config.model_dump())
+    if not (keys := [key for key in augmentation.OFF if key not in keep and values[key]]):
+        return config, ()
+    check_limits(config, _sketch(config, splits.train, source), processes)
+    found = World().decided(lambda: augmentation.harmful(config, keys, splits, source))
+    return with_values(config, {key: augmentation.OFF[key] for key in found}), tuple(found.values())
 
 
 def asks_for_dense(given: Mapping[str, Any]) -> bool:
@@ -142,22 +154,6 @@ def _sketch(config: TrainConfig, train: ImageSet, source: Source | None) -> Any:
     """The model's shape, without weights."""
     origin = finetune.origin_of(source, train, config.model) if source else None
     return finetune.create(config.model, train, origin, "meta")
-
-
-def _mirroring_changes_classes(train: ImageSet) -> bool:
-    """Say whether the nearest class mean is wrong clearly more often on mirrored images, as for arrows."""
-    picked = torch.randperm(len(train), generator=torch.Generator().manual_seed(0))[:2000]
-    small = torch.cat([F.adaptive_avg_pool2d(train.images[part].float(), 8) for part in picked.split(100)])
-    labels, lost, gained = train.labels[picked], 0, 0
-    for half in (0, 1):  # each half is judged by the other's means
-        members = F.one_hot(labels[1 - half :: 2], len(train.classes)).T.float()
-        means = members @ small[1 - half :: 2].flatten(1) / members.sum(1, keepdim=True).clamp_min(1)
-        plain, mirrored = (
-            torch.cdist(images.flatten(1), means).argmin(1) == labels[half::2]
-            for images in (small[half::2], small[half::2].flip(3))
-        )
-        lost, gained = lost + int((plain & ~mirrored).sum()), gained + int((mirrored & ~plain).sum())
-    return lost - gained > 3 * math.sqrt(lost + gained)  # McNemar's test
 
 
 def _as_override(value: object) -> str:

@@ -1,0 +1,150 @@
+"""Trial runs, and the flips and crops that they decide on."""
+
+import signal
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from sklearn.datasets import load_sample_image
+from tiny_runs import assert_same_bits, before_step, in_processes, results
+
+from timm_lipshift.cli import main
+from timm_lipshift.data import ImageSet, Splits
+from timm_lipshift.errors import InputError
+from timm_lipshift.training import load_config, recipe
+from timm_lipshift.training.loop import Trainer
+from timm_lipshift.training.trial import Trial
+
+PICO = load_config("lipshiftv2_pico")
+
+
+def stripes(count, side=16):
+    """They lean left or right. Their phases vary, so both classes have the same mean."""
+    stream, (rows, columns), labels = np.random.default_rng(1), np.mgrid[:side, :side], np.arange(count) % 2
+    pace, phase = stream.uniform(0.6, 1.2, (count, 1, 1)), stream.uniform(0, 6.28, (count, 1, 1))
+    waves = np.sin((columns + (1 - 2 * labels[:, None, None]) * rows) * pace + phase)
+    return (127 + 100 * waves[..., None]).astype(np.uint8), labels
+
+
+def photos(count, side=16):
+    """Patches of two real photos."""
+    stream, labels = np.random.default_rng(0), np.arange(count) % 2
+    both = [load_sample_image(name)[::2, ::2] for name in ("china.jpg", "flower.jpg")]
+    corners = zip(labels, stream.integers(190, size=count), stream.integers(300, size=count), strict=True)
+    return np.stack([both[label][y : y + side, x : x + side] for label, y, x in corners]), labels
+
+
+def lines(count):
+    """One lies a pixel below the other."""
+    images, labels = np.random.default_rng(0).integers(40, size=(count, 16, 16, 1)), np.arange(count) % 2
+    images[np.arange(count), 7 + labels] = 255
+    return images.astype(np.uint8), labels
+
+
+def save(folder, images, labels):
+    np.savez(folder / "train.npz", image=images, label=labels)
+    np.savez(folder / "test.npz", image=images[:40], label=labels[:40])
+    return str(folder)
+
+
+def choose(folder, data, *overrides):
+    config = load_config(PICO, [f"data.source={save(folder, *data)}", *overrides])
+    return recipe.choose(config, {word.partition("=")[0] for word in overrides}, None, 1)
+
+
+@pytest.mark.parametrize(
+    ("make", "count", "flip", "padding"),
+    [(stripes, 400, False, 1), (stripes, 40, False, 1), (photos, 500, True, 1), (lines, 400, True, 0)],
+)
+def test_only_what_changes_the_class_is_turned_off(tmp_path, make, count, flip, padding):
+    config, splits, notes = choose(tmp_path, make(count))
+    assert (config.data.flip, config.data.crop_padding) == (flip, padding)
+    assert len(splits.validation) == count // 10
+    assert f"data.crop_padding={padding} data.flip={str(flip).lower()}" in notes[0]
+    assert ("may change the class" in " ".join(notes)) == (make is not photos)
+
+
+def test_a_set_of_cifars_size_is_tried_too(tmp_path, monkeypatch):
+    monkeypatch.setattr(recipe, "_MANY_IMAGES", 100)
+    images, labels = stripes(300, 32)
+    config = choose(tmp_path, (images.repeat(3, 3), labels), "batch_size=32").config
+    assert config.epochs == PICO.epochs and not config.data.flip
+
+
+def test_no_trial_is_run_for_given_settings_or_for_a_run_that_is_refused(tmp_path, monkeypatch):
+    monkeypatch.delattr(Trial, "run")
+    assert choose(tmp_path, stripes(40), "data.flip=true", "data.crop_padding=1").config.data.flip
+    with pytest.raises(InputError, match="takes at least"):
+        choose(tmp_path, stripes(40), "batch_size=1000000000")
+
+
+def test_a_trial_that_diverges_decides_nothing(tmp_path):
+    assert choose(tmp_path, stripes(40), "optimizer.lr=1e38").config.data.flip
+
+
+def test_a_trial_is_judged_on_images_that_it_did_not_learn_and_never_on_test_images():
+    numbered = ImageSet(torch.arange(200).byte().view(-1, 1, 1, 1), torch.arange(200) % 2, ("a", "b"))
+    splits = Splits(*map(numbered.subset, (range(100), range(100, 110), range(110, 200))), "test")
+    trial = Trial.before(PICO, splits)
+    learnt, judged = (set(part.images.flatten().tolist()) for part in (trial.train, trial.judged))
+    assert not learnt & judged and learnt | judged == set(range(110)) and len(judged) == 35
+
+
+def test_chance_is_not_taken_for_harm_and_a_rare_class_is_not_overlooked():
+    labels = (torch.arange(400) < 12).long()
+    judged = ImageSet(torch.zeros(400, 1, 1, 1, dtype=torch.uint8), labels, ("common", "rare"))
+    trial = Trial(judged, judged, 1, 1)
+    assert sum(trial.is_clearly_worse(*(torch.rand(2, 400) < 0.6)) for _ in range(400)) <= 4
+    before, after = torch.arange(400) % 2 == 0, torch.arange(400) % 2 == 1
+    before[:12], after[:12] = True, False
+    assert trial.is_clearly_worse(after, before) and not trial.is_clearly_worse(before, after)
+
+
+def command(data, output, *more):
+    return ["train", "--data", data, "--epochs", "6", "--output", str(output), *more]
+
+
+def test_stripes_are_learnt_and_neither_the_trial_nor_a_stop_changes_a_bit(tmp_path, monkeypatch):
+    data = save(tmp_path, *stripes(300))
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "step", before_step(7, partial(signal.raise_signal, signal.SIGTERM)))
+        assert main(command(data, tmp_path / "tried")) == 143
+    monkeypatch.delattr(Trial, "run")
+    assert main(command(data, tmp_path / "tried", "--resume")) == 0
+    assert main(command(data, tmp_path / "told", "data.flip=false")) == 0
+    assert_same_bits(tmp_path / "tried", tmp_path / "told")
+    assert results(tmp_path / "tried")["clean"] > 0.95
+
+
+def only_the_first_tries(rank):
+    if rank:
+        del Trial.run
+
+
+def the_trial_fails(rank):
+    def run(*_):
+        raise InputError("no trial today")
+
+    Trial.run = run
+
+
+def test_the_first_process_decides_for_all(tmp_path):
+    commands = [command(save(tmp_path, *stripes(100)), tmp_path / "run", "max_steps=2")] * 2
+    statuses, shown = in_processes(commands, tmp_path, only_the_first_tries)
+    assert statuses == [0, 0], shown
+    assert not load_config(tmp_path / "run/config.yaml").data.flip
+
+
+@pytest.mark.parametrize(
+    ("second", "setup", "message"),
+    [
+        ([], the_trial_fails, "no trial today"),
+        (["data.flip=true"], None, "disagree"),
+        (["--labels", "absent.csv"], None, "absent.csv"),
+    ],
+)
+def test_no_process_is_left_waiting_for_a_trial(tmp_path, second, setup, message):
+    first = command(save(tmp_path, *stripes(100)), tmp_path / "run")
+    statuses, shown = in_processes([first, [*first, *second]], tmp_path, setup)
+    assert statuses == [2, 2] and message in shown[0] and "Traceback" not in "".join(shown), shown
