@@ -12,7 +12,7 @@ from tiny_runs import assert_same_bits, before_step, results, tiny
 
 from timm_lipshift.cli import main
 from timm_lipshift.data import ImageSet, Splits, load_splits
-from timm_lipshift.training import load_config, loop, recipe, runtime
+from timm_lipshift.training import load_config, loop, recipe, runtime, trial
 from timm_lipshift.training.loop import Trainer
 from timm_lipshift.training.validation import training_warnings
 
@@ -80,9 +80,10 @@ def test_a_corrupt_file_stops_the_run_unless_skipped(photos, tmp_path, capsys):
     assert "torn.png" in " ".join(results(tmp_path)["warnings"])
 
 
-def test_named_and_cifar_like_sets_keep_the_recipe(tmp_path):
+def test_named_and_cifar_like_sets_keep_the_recipe_but_for_harmful_flips(tmp_path, monkeypatch):
+    monkeypatch.setattr(trial, "_STEPS", (30, 30))
     named = load_config(PICO, ["data.source=digits"])
-    assert recipe.choose(named, {"data.source"}, None, 1).config == named
+    assert recipe.choose(named, {"data.source"}, None, 1).config == load_config(named, ["data.flip=false"])
     config, splits, _ = choose(tmp_path, np.zeros((50_000, 32, 32, 3), np.uint8), np.arange(50_000) % 10)
     assert config == load_config(PICO, [f"data.source={tmp_path}", "data.img_size=32"])
     assert (len(splits.train), len(splits.validation)) == (49_000, 1_000)
@@ -90,6 +91,7 @@ def test_named_and_cifar_like_sets_keep_the_recipe(tmp_path):
 
 def test_choices_follow_the_hardware_and_give_way_to_the_user(tmp_path, monkeypatch):
     data = noise(21_000, 12, 20, 1)
+    monkeypatch.setattr(recipe, "_tried", lambda config, keep, splits, *_: recipe.Recipe(config, splits))
     on_cpu = choose(tmp_path, *data, "accumulation=2", processes=3).config
     assert (on_cpu.model.name, on_cpu.model.patch_size, on_cpu.batch_size) == ("lipshiftv2_pico", 3, 258)
     monkeypatch.setattr(runtime, "device_type", lambda: "cuda")

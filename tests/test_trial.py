@@ -76,7 +76,7 @@ def test_no_trial_is_run_for_given_settings_or_for_a_run_that_is_refused(tmp_pat
     monkeypatch.delattr(Trial, "run")
     assert choose(tmp_path, stripes(40), "data.flip=true", "data.crop_padding=1").config.data.flip
     with pytest.raises(InputError, match="takes at least"):
-        choose(tmp_path, stripes(40), "batch_size=1000000000")
+        choose(tmp_path, stripes(40), "batch_size=262144", "data.img_size=1024")
 
 
 def test_a_trial_that_diverges_decides_nothing(tmp_path):
@@ -141,7 +141,7 @@ def test_the_first_process_decides_for_all(tmp_path):
     [
         ([], the_trial_fails, "no trial today"),
         (["data.flip=true"], None, "disagree"),
-        (["--labels", "absent.csv"], None, "absent.csv"),
+        (["--labels", "absent.csv"], None, "--labels"),
     ],
 )
 def test_no_process_is_left_waiting_for_a_trial(tmp_path, second, setup, message):

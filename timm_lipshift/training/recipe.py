@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from ..data import ImageSet, Splits, load_splits
 from ..data.readers import NAMES, list_source
+from ..data.readers.download import ARCHIVES
 from ..data.splits import DEFAULT_SEED, plan_splits
 from ..models import LipShiFT, LipShiFTv2
 from ..models.shipped import BACKBONE
@@ -33,8 +34,10 @@ class Recipe(NamedTuple):
 
 def choose(config: TrainConfig, keep: Collection[str], source: Source | None, processes: int) -> Recipe:
     """Fit `config` to its data, leaving the keys in `keep` alone."""
-    if not source and config.data.source in NAMES:
+    if not source and config.data.source in ARCHIVES:  # photos, whose mirror images keep their class
         return Recipe(config, read_splits(config.data))
+    if not source and config.data.source in NAMES:
+        return _tried(config, keep, read_splits(config.data), source, processes)
     real_device = runtime.device_type()
     device = "cuda" if real_device == "cuda" else "cpu"  # MPS gets a CPU's budgets
     chosen: dict[str, Any] = {}
@@ -50,8 +53,7 @@ def choose(config: TrainConfig, keep: Collection[str], source: Source | None, pr
     train = splits.train
     if not source and train.images.shape[1:] == (3, 32, 32) and len(train) >= 2 * _MANY_IMAGES:
         # The shipped recipes were tuned for just this. The size is recorded in case the files had several.
-        fitted, remarks = _tried(settle({"data.img_size": [32, 32]}), keep, splits, source, processes)
-        return Recipe(fitted, splits, remarks)
+        return _tried(settle({"data.img_size": [32, 32]}), keep, splits, source, processes)
 
     given = {key: value for key, value in flatten(config.model_dump()).items() if key in keep}
     wants_a_model = any(key.startswith("model.") for key in given) or given.get("optimizer.name") == "adamw"
@@ -76,7 +78,7 @@ def choose(config: TrainConfig, keep: Collection[str], source: Source | None, pr
             "data.flip": True,
         }
     )
-    fitted, remarks = _tried(fitted, keep, splits, source, processes)
+    fitted, _, remarks = _tried(fitted, keep, splits, source, processes)
     settle({key: flatten(fitted.model_dump())[key] for key in augmentation.OFF})
     settings = " ".join(f"{key}={_as_override(value)}" for key, value in chosen.items())
     notes = [
@@ -88,16 +90,17 @@ def choose(config: TrainConfig, keep: Collection[str], source: Source | None, pr
 
 def _tried(
     config: TrainConfig, keep: Collection[str], splits: Splits, source: Source | None, processes: int
-) -> tuple[TrainConfig, tuple[str, ...]]:
+) -> Recipe:
     """Turn off the flips and crops that the user left open and that change the class. Say why."""
     from .run import check_limits  # `run` imports this module
 
     values = flatten(config.model_dump())
     if not (keys := [key for key in augmentation.OFF if key not in keep and values[key]]):
-        return config, ()
+        return Recipe(config, splits)
     check_limits(config, _sketch(config, splits.train, source), processes)
     found = World().decided(lambda: augmentation.harmful(config, keys, splits, source))
-    return with_values(config, {key: augmentation.OFF[key] for key in found}), tuple(found.values())
+    turned_off = with_values(config, {key: augmentation.OFF[key] for key in found})
+    return Recipe(turned_off, splits, tuple(found.values()))
 
 
 def asks_for_dense(given: Mapping[str, Any]) -> bool:
