@@ -75,8 +75,9 @@ def test_a_set_of_cifars_size_is_tried_too(tmp_path, monkeypatch):
 def test_no_trial_is_run_for_given_settings_or_for_a_run_that_is_refused(tmp_path, monkeypatch):
     monkeypatch.delattr(Trial, "run")
     assert choose(tmp_path, stripes(40), "data.flip=true", "data.crop_padding=1").config.data.flip
+    monkeypatch.setattr("timm_lipshift.training.run.host_memory", lambda: 1000)
     with pytest.raises(InputError, match="takes at least"):
-        choose(tmp_path, stripes(40), "batch_size=262144", "data.img_size=1024")
+        choose(tmp_path, stripes(40))
 
 
 def test_a_trial_that_diverges_decides_nothing(tmp_path):

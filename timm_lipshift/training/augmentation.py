@@ -23,7 +23,7 @@ def harmful(
     One model, trained without either, answers for each image both as it is and changed. Where the change
     means nothing it does as well on both, however little it has learnt.
     """
-    trial, plain = Trial.before(config, splits), with_values(config, OFF)
+    trial, plain = Trial.before(config, splits, from_scratch=not source), with_values(config, OFF)
     if not len(trial.judged):
         return {}
     model, found = trial.run(plain, source), {}

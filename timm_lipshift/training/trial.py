@@ -19,6 +19,7 @@ from .optimizer import create_optimizer
 
 # A trial takes this share of the run's steps, within these numbers.
 _SHARE, _STEPS, _LARGEST_BATCH = 0.05, (30, 150), 128
+_LEAST_FINE_TUNING_STEPS = 10
 _JUDGED, _MOST_LENT = (300, 1000), 0.25
 _FALSE_ALARMS = 0.005
 
@@ -32,11 +33,12 @@ class Trial(NamedTuple):
     batch_size: int
 
     @classmethod
-    def before(cls, config: TrainConfig, splits: Splits) -> "Trial":
+    def before(cls, config: TrainConfig, splits: Splits, from_scratch: bool = True) -> "Trial":
         """A small validation split can show little, so the training split lends it images."""
         train, validation, stream = splits.train, splits.validation, torch.Generator().manual_seed(0)
         of_the_run = min(config.epochs * len(train) / config.batch_size, config.max_steps or math.inf)
-        steps = min(max(round(_SHARE * of_the_run), _STEPS[0]), _STEPS[1])
+        least = _STEPS[0] if from_scratch else _LEAST_FINE_TUNING_STEPS
+        steps = min(max(round(_SHARE * of_the_run), least), _STEPS[1])
         batch_size = min(config.batch_size // config.accumulation, _LARGEST_BATCH)
         count = min(max(_JUDGED[0] - len(validation), 0), int(_MOST_LENT * len(train)))
         order = torch.randperm(len(train), generator=stream)
@@ -55,6 +57,7 @@ class Trial(NamedTuple):
             torch.manual_seed(0)
             origin = finetune.origin_of(source, self.train, config.model) if source else None
             model = finetune.create(config.model, self.train, origin)
+            finetune.check_exportable(model, config.model, origin)  # it names the cause of a bad model
             finetune.initialize(model, source, origin, self.train, config)
             objective = Objective(model.to(device), config).to(device)
             if wish.kernel and device.type == "cpu":
