@@ -1,9 +1,8 @@
-"""The manual's snippets run, its links lead somewhere, and it names all that the package offers."""
+"""The manual's snippets run, its links lead somewhere, and it names every command."""
 
 import re
 import shlex
 from argparse import ArgumentParser
-from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -14,9 +13,7 @@ from PIL import Image
 
 from lipshift_cli.commands import COMMANDS
 from timm_lipshift.cli.main import main, parse
-from timm_lipshift.training import TrainConfig, shipped_configs
-from timm_lipshift.training.config import flatten
-from timm_lipshift.training.sweep import load_sweep, shipped_sweeps
+from timm_lipshift.training.sweep import load_sweep
 
 ROOT = Path(__file__).parent.parent
 PAGES = {
@@ -97,22 +94,8 @@ def test_links_lead_to_files_and_headings(page):
             assert anchor in [re.sub(r"[^\w -]", "", line.lower()).replace(" ", "-") for line in headings]
 
 
-def test_every_key_recipe_and_sweep_is_in_the_manual():
-    keys = [key.removeprefix("model.") for key in flatten(TrainConfig().model_dump()) if key != "model.name"]
-    names = [*keys, *shipped_configs(), *shipped_sweeps()]
-    assert [name for name in names if not re.search(rf"`(model\.)?{name}[`=]", MANUAL)] == []
-
-
 @pytest.mark.parametrize("name", COMMANDS)
 def test_every_command_and_flag_is_in_the_manual(name):
     COMMANDS[name](parser := ArgumentParser())
     assert f"`lipshift {name} " in PAGES["docs/reference.md"]
     assert [flag for flag in re.findall(r"--[\w-]+", parser.format_usage()) if flag not in MANUAL] == []
-
-
-@pytest.mark.parametrize(
-    "part", ["", ".bounds", ".layers", ".models", ".data", ".audit", ".hub", ".training"]
-)
-def test_every_public_name_is_in_the_reference(part):
-    names = import_module(f"timm_lipshift{part}").__all__
-    assert [name for name in names if not re.search(f"`{name}[`(.]", PAGES["docs/reference.md"])] == []

@@ -8,13 +8,13 @@ import timm_lipshift
 
 PACKAGE = Path(timm_lipshift.__file__).parent
 ORDER = [
-    "moved",
     "terminal",
     "errors",
     "atomic",
     "requirements",
     "bounds",
     "layers",
+    "proof",
     "models",
     "networks",
     "data",
@@ -28,7 +28,7 @@ ORDER = [
 ]
 
 
-@pytest.mark.parametrize("part", ORDER[5:])
+@pytest.mark.parametrize("part", ORDER[4:])
 def test_imports_point_one_way_so_no_certificate_can_reach_an_estimate(part):
     imported = set()
     for path in (*PACKAGE.glob(f"{part}.py"), *PACKAGE.glob(f"{part}/**/*.py")):

@@ -1,6 +1,5 @@
 """Image classifiers for timm whose predictions come with a proven l2 radius. Importing registers them."""
 
-from . import moved  # noqa: F401
 from .bounds import Certificate
 from .errors import CertificationError, InputError
 from .layers import LayerBound

@@ -30,7 +30,7 @@ from .bounds import Certificate
 from .errors import CheckFailedError
 from .hub.export import WEIGHTS_FILE
 from .models import CertifiedModel, open_model
-from .models.inference import strict_arithmetic
+from .proof.inference import strict_arithmetic
 from .requirements import installed_version, requirements
 from .training import checkpoint, load_config, train
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from timm_lipshift.data import Batches, GeneratedSet, ImageSet
+from timm_lipshift.data import Batches, GeneratedSet, ImageSet, load_splits
 from timm_lipshift.data.batches import jitter_colours
 from timm_lipshift.errors import InputError
 
@@ -196,3 +196,14 @@ def test_ranks_mix_as_one_process_does(generated):
 def test_shares_of_mixing_past_one_are_refused():
     with pytest.raises(InputError, match="at most 1"):
         Batches(REAL, batch_size=4, seed=0, cutmix=0.7, mixup=0.4)
+
+
+def test_a_seed_keeps_its_split_and_its_batches():
+    splits = load_splits("digits")
+    x, y = Batches(splits.train, batch_size=8, seed=1, crop_padding=1, flip=True, jitter=0.2, erase=2).batch(
+        200
+    )
+    assert splits.validation.images.sum() == 145631 and y.tolist() == [2, 2, 3, 0, 6, 9, 6, 8]
+    assert x[:, 0, 3, 3].tolist() == pytest.approx(
+        [0.2732, 0.0, 0.3683, 0.0332, 0.0, 0.8874, 1.0, 1.0], abs=1e-4
+    )

@@ -11,10 +11,10 @@ import onnx_ir
 import onnxruntime
 import pytest
 import torch
+from compact_models import place, trained_looking
 from hub_support import ODD_NAMES, ROOT, exported
 from onnx import numpy_helper
 from reference import ideal_radius, small_model
-from test_compact import place, trained_looking
 
 from timm_lipshift.cli import main
 from timm_lipshift.errors import CertificationError, CheckFailedError, InputError

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from ..errors import InputError
 from ..models import CertifiedModel
-from ..models.inference import strict_inference
 from ..models.pixels import converted
+from ..proof.inference import strict_inference
 from ..requirements import how_to_install
 
 

@@ -21,9 +21,9 @@ from tqdm.auto import tqdm
 from ..atomic import atomic_write
 from ..errors import InputError
 from ..models import CertifiedModel, class_names, weights_digest
-from ..models.inference import strict_inference
 from ..models.loading import tensors_digest
 from ..models.pixels import converted
+from ..proof.inference import strict_inference
 from .adversarial import attack_names, autoattack_l2, minimum_norm_l2, require_autoattack
 from .inputs import ImageMap, Input, Inputs
 from .metrics import confidence_interval, vra

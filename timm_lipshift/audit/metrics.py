@@ -13,8 +13,8 @@ from ..data import ImageSet
 from ..errors import InputError
 from ..models import CertifiedModel
 from ..models.base import DEFAULT_EPS, as_eps
-from ..models.inference import strict_inference
 from ..models.pixels import converted
+from ..proof.inference import strict_inference
 from .inputs import map_between
 from .records import AtRadius, CertificateFile, ImageRecord, Summary, counted_radius
 

@@ -23,8 +23,8 @@ from ..bounds.arithmetic import gamma
 from ..data.pixels import check_pixel_count
 from ..errors import InputError
 from ..models import CertifiedModel, class_names, shape_of, weights_digest
-from ..models.certifier import Certifier
-from ..models.inference import strict_inference
+from ..proof.certifier import Certifier
+from ..proof.inference import strict_inference
 
 if TYPE_CHECKING:
     from onnx import ModelProto

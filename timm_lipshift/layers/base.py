@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from ..bounds import Enclosure, Rounding, WorstCase
 from ..errors import CertificationError
-from .cache import Frozen, freeze
-from .integrity import audit, register
-from .limits import require_affordable_work
-from .narrow import Channels, Narrowed
+from ..proof.cache import Frozen, freeze
+from ..proof.integrity import audit, register
+from ..proof.limits import require_affordable_work
+from ..proof.narrow import Channels, Narrowed
 
 Size = tuple[int, ...]
 """One sample's shape: (channels, height, width), or (features,) after pooling."""

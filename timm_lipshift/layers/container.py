@@ -9,10 +9,10 @@ from tqdm.auto import tqdm
 
 from ..bounds import product_up
 from ..errors import CertificationError
+from ..proof.cache import FrozenStep, freeze
+from ..proof.integrity import IDENTITIES_AT_INFERENCE, audit
+from ..proof.limits import require_affordable_size, require_affordable_work
 from .base import LayerBound, LipschitzLayer, Size, as_size, proof_of, provable, work_of
-from .cache import FrozenStep, freeze
-from .integrity import IDENTITIES_AT_INFERENCE, audit
-from .limits import require_affordable_size, require_affordable_work
 
 Step = tuple[str, LipschitzLayer]
 

@@ -14,11 +14,11 @@ from torch import Tensor, nn
 from ..bounds import Enclosure, Rounding, WorstCase, convolution_bound, matrix_norm
 from ..bounds.convolution import frequency_flops
 from ..errors import CertificationError
+from ..proof.cache import copy_of
+from ..proof.limits import MOST_CONVOLVED_PIXELS, require_within
+from ..proof.narrow import Channels, NarrowConv, NarrowLiRes
 from . import fused, winograd
 from .base import LayerBound, LipschitzLayer, Size, provable, weights
-from .cache import copy_of
-from .limits import MOST_CONVOLVED_PIXELS, require_within
-from .narrow import Channels, NarrowConv, NarrowLiRes
 from .prepared import Product
 
 CENTRE_TAP = "centre tap"

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from ..bounds import Enclosure, Rounding, WorstCase, matrix_norm, round_up
 from ..bounds.arithmetic import frobenius_up
 from ..errors import CertificationError
+from ..proof.narrow import Channels, NarrowNorm
 from . import fused
 from .base import LayerBound, LipschitzLayer, Size, provable, weights
-from .narrow import Channels, NarrowNorm
 from .prepared import Translation
 
 

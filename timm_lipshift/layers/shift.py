@@ -5,9 +5,9 @@ from timm.layers import register_notrace_module
 from torch import Tensor, nn
 
 from ..errors import CertificationError
+from ..proof.narrow import BatchLast, Channels, Narrowed, NarrowShift
 from . import fused
 from .base import LayerBound, LipschitzLayer, Size, provable
-from .narrow import BatchLast, Channels, Narrowed, NarrowShift
 from .prepared import Gather
 
 

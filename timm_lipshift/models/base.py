@@ -17,12 +17,12 @@ from ..errors import CertificationError, InputError
 from ..layers import LayerBound, LipschitzLayer, LipschitzSequential, NormalizedHead, fused
 from ..layers.base import Size, as_size
 from ..layers.container import Step, steps_of, total_bound
-from ..layers.integrity import audit
-from ..layers.limits import MOST_NUMBERS, require_within
-from .certifier import PIXELS_PER_CHUNK
-from .inference import device_of_pass, strict_arithmetic, without_cudnn
+from ..proof.certifier import PIXELS_PER_CHUNK
+from ..proof.inference import device_of_pass, strict_arithmetic, without_cudnn
+from ..proof.integrity import audit
+from ..proof.limits import MOST_NUMBERS, require_within
+from ..proof.view import View, view_of
 from .pixels import as_pixels
-from .view import View, view_of
 
 DEFAULT_EPS = 36 / 255
 

@@ -30,8 +30,8 @@ from ..layers import (
 )
 from ..layers.base import Size, given_channels, require_parts, require_shape, weights
 from ..layers.conv import kernel_bound, kernels_about_to_be_loaded
-from ..layers.integrity import IDENTITIES_AT_INFERENCE
-from ..layers.narrow import BatchLast, Channels, Narrowed, NarrowResidual, Pick
+from ..proof.integrity import IDENTITIES_AT_INFERENCE
+from ..proof.narrow import BatchLast, Channels, Narrowed, NarrowResidual, Pick
 from .base import CertifiedModel
 from .builder import build, fill_filter, record_shape, require_counts, require_rates, stem_of, variant_cfgs
 from .placement import NO_FLOAT16, State, compact_from, has_placed_gain, is_compact, is_placed, placed

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..errors import CertificationError
-from ..layers.limits import require_affordable_size
+from ..proof.limits import require_affordable_size
 
 # Resizing overshoots by some ulps. The proof holds for any real input; the range only guards the units.
 _TOLERANCE = 1e-4

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import InputError
-from ..layers.limits import require_affordable_size
+from ..proof.limits import require_affordable_size
 from .graph import call, kind_of, named_arguments
 from .operations import COPIES, KNOWN, RESHAPES, SPLITS, operation
 from .recording import name_place, place_name

@@ -15,11 +15,11 @@ from ..bounds import Certificate
 from ..errors import CertificationError, InputError
 from ..layers import LayerBound
 from ..layers.base import as_size
-from ..layers.cache import private_arithmetic
-from ..layers.limits import MOST_NUMBERS, require_affordable_size, require_within
 from ..models.base import DEFAULT_EPS, CertifiedModel, as_classes, as_eps
-from ..models.inference import device_of_pass, require_true_float32, strict_arithmetic, without_cudnn
 from ..models.pixels import as_pixels
+from ..proof.cache import private_arithmetic
+from ..proof.inference import device_of_pass, require_true_float32, strict_arithmetic, without_cudnn
+from ..proof.limits import MOST_NUMBERS, require_affordable_size, require_within
 from .graph import Graph, Node, Result, leaves
 from .operations import operation
 from .proof import GraphProof

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from ..bounds.strided import Axis
 from ..errors import CertificationError
-from ..layers.limits import require_affordable_map, require_affordable_size
+from ..proof.limits import require_affordable_map, require_affordable_size
 from . import operations
 from .graph import Constant, Graph, Node, Result, call, kind_of, leaves, mapped, named_arguments, refusal
 from .linear import pair

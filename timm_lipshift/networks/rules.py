@@ -26,7 +26,7 @@ from ..bounds.flow import Edge, Step, next_reach
 from ..bounds.joint import Slopes
 from ..bounds.strided import coarse_norm, most_windows
 from ..errors import CertificationError
-from ..layers.limits import require_affordable_work
+from ..proof.limits import require_affordable_work
 from .graph import Constant, Graph, Node, refusal
 from .linear import Linear, Scaling, constant, linear_of, number, pair, scaling_of
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..layers.cache import same_bits
+from ..proof.cache import same_bits
 
 _PLAIN = (type(None), bool, int, float, str, bytes, torch.dtype, torch.device)
 

@@ -22,8 +22,8 @@ from ..layers import BatchCenter, CenterNorm, InputFilter, LipschitzLayer, Patch
 from ..layers.base import Size
 from ..layers.container import Step, steps_of
 from ..models import CertifiedModel
-from ..models.inference import strict_arithmetic, strict_inference
 from ..models.lipshift import Block, PatchEmbed, PatchMerge
+from ..proof.inference import strict_arithmetic, strict_inference
 
 Operator = Callable[[Tensor], Tensor]
 

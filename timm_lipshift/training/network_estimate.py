@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import InputError
-from ..models.inference import strict_arithmetic
 from ..networks import CertifiableNetwork
 from ..networks.graph import Constant, Graph, leaves
 from ..networks.recording import _Memory, _Recorder, _Traced
 from ..networks.rules import Steps
+from ..proof.inference import strict_arithmetic
 from .estimate import WARM_UP_ITERATIONS, MarginRows, SingularVectors, estimate_norms, in_eval_mode
 
 _LARGEST = 1e18  # its square must stay finite

@@ -13,12 +13,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..errors import InputError
 from ..layers import CenterNorm, NormalizedHead, NormalizedLinear, PatchConv
-from ..layers.integrity import is_built_in
 from ..models import CertifiedModel
-from ..models.inference import strict_arithmetic
 from ..models.lipshift import Block, PatchEmbed, PatchMerge
 from ..models.placement import has_placed_gain, is_placed
 from ..networks import CertifiableNetwork
+from ..proof.inference import strict_arithmetic
+from ..proof.integrity import is_built_in
 from .config import OptimizerConfig, TrainConfig, flatten, with_values
 from .runtime import is_capturing, side_by_side
 

@@ -22,17 +22,17 @@ from ..data.memory import host_memory
 from ..data.readers.listing import anchored
 from ..errors import CertificationError, InputError
 from ..hub import export_model, load_model
-from ..layers.limits import (
-    MOST_CONVOLVED_PIXELS,
-    require_affordable_size,
-    require_affordable_work,
-    require_within,
-)
 from ..models import CertifiedModel, weights_digest
 from ..models.compact import CompactLipShiFT
 from ..models.lipshift import Block
 from ..models.registry import is_ours, sketch_of
 from ..models.value_range import as_value_range, unit_text
+from ..proof.limits import (
+    MOST_CONVOLVED_PIXELS,
+    require_affordable_size,
+    require_affordable_work,
+    require_within,
+)
 from ..terminal import printable_lines
 from . import checkpoint, finetune, held_out, recipe, runtime
 from .checkpoint import (

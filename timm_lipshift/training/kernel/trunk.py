@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...layers import BatchCenter, ChannelCenter, MaxMin, PartialAbs, PatchConv, Shift, fused
-from ...layers.integrity import is_built_in
 from ...models import CertifiedModel
+from ...proof.integrity import is_built_in
 from .product import Product, is_available, stored_as
 
 # The layers of a unit, in order. All but the matrix are optional.

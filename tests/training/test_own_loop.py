@@ -32,7 +32,7 @@ from timm_lipshift.training import (
 )
 from timm_lipshift.training.optimizer import is_orthogonal
 
-EXAMPLES = Path(__file__).parent.parent / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 _GENERATOR = torch.Generator().manual_seed(0)
 X, Y = torch.rand(16, 3, 8, 8, generator=_GENERATOR), torch.arange(16) % 4
 

@@ -11,12 +11,12 @@ from ..bounds.allowance import Exact
 from ..errors import CertificationError
 from ..layers import LayerBound, LipschitzLayer
 from ..layers.base import Size
-from ..layers.cache import Frozen, FrozenStep, copy_of, freeze, private_arithmetic, refusal
 from ..layers.container import Step, prove_steps, require_finite, total_bound
-from ..layers.integrity import is_built_in
-from ..layers.narrow import Channels, Narrowed, Widen
+from .cache import Frozen, FrozenStep, copy_of, freeze, private_arithmetic, refusal
 from .certifier import Certifier, Proof
 from .inference import device_of_pass, require_true_float32
+from .integrity import is_built_in
+from .narrow import Channels, Narrowed, Widen
 
 Result = TypeVar("Result")
 

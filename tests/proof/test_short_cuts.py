@@ -8,10 +8,10 @@ import high_precision as hp
 import numpy as np
 import pytest
 import torch
+from compact_models import place, trained_looking
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from reference import dense, ideal_radius, in_float64, jacobian, norm, perturbed, small_model, without_biases
-from test_compact import place, trained_looking
 from torch.overrides import TorchFunctionMode
 
 from timm_lipshift import CertificationError

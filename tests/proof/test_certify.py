@@ -16,7 +16,7 @@ from reference import SMALL, ideal_radius, jacobian, norm, small_model
 
 from timm_lipshift import CertificationError
 from timm_lipshift.audit import pgd_l2
-from timm_lipshift.models import inference
+from timm_lipshift.proof import inference
 
 families = st.sampled_from(list(SMALL))
 seeds = st.integers(0, 2**31)

@@ -15,8 +15,8 @@ from ..layers import LayerBound
 from ..layers.base import Size
 from ..layers.conv import PatchConv
 from ..layers.head import MarginBounds
-from ..layers.integrity import require_no_global_hooks
 from ..layers.prepared import Overwriting, Product
+from .integrity import require_no_global_hooks
 
 PIXELS_PER_CHUNK = 128 * 32 * 32
 _GPU_CHUNKS = 8  # a GPU needs filling, and has no cache to stay in

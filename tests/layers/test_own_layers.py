@@ -11,7 +11,7 @@ from reference import small_model
 from timm_lipshift import CertificationError
 from timm_lipshift.bounds import WorstCase
 from timm_lipshift.layers import LayerBound, LipschitzLayer, LipschitzSequential, MaxMin, provable
-from timm_lipshift.layers.cache import freeze
+from timm_lipshift.proof.cache import freeze
 
 
 @provable

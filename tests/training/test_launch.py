@@ -15,7 +15,7 @@ from tiny_runs import CALM, free_port, loopback, tiny, weights
 from timm_lipshift.cli import main
 from timm_lipshift.training import shipped_configs
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 
 
 def python(*arguments, cwd=ROOT, **environment):

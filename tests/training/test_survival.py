@@ -72,7 +72,7 @@ def test_a_kill_inside_each_kind_of_write_loses_nothing(tmp_path, unbroken, name
 
 
 def test_kills_at_random_moments_lose_nothing():
-    script = Path(__file__).parent.parent / "benchmarks" / "kills.py"
+    script = Path(__file__).parents[2] / "benchmarks" / "kills.py"
     shown = subprocess.run([sys.executable, script, "--kills", "2"], capture_output=True, text=True)
     assert shown.returncode == 0 and shown.stdout.startswith("2 of 2"), shown.stderr
 

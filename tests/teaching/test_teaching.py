@@ -79,7 +79,7 @@ def test_the_card_names_a_public_teacher_and_hides_a_local_one():
     from timm_lipshift.hub.records import CardRecord
 
     assert main(command("run", "--unlabelled", "more")) == 0
-    shipped = CardRecord.read(Path(__file__).parent.parent / "hub_cards/lipshift_t.cifar10.json")
+    shipped = CardRecord.read(Path(__file__).parents[2] / "hub_cards/lipshift_t.cifar10.json")
     record = shipped.replace(weights_sha256=results(Path("run"))["weights_sha256"])
     card = render_card(with_run(record, Path("run/model")))
     assert "model-labelled by a local teacher" in card and "data.unlabelled: PATH" in card

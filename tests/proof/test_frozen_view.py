@@ -15,9 +15,10 @@ from reference import small_model
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from timm_lipshift import CertificationError
-from timm_lipshift.layers import PixelNorm, cache
-from timm_lipshift.models.inference import strict_inference
+from timm_lipshift.layers import PixelNorm
 from timm_lipshift.models.pixels import as_pixels
+from timm_lipshift.proof import cache
+from timm_lipshift.proof.inference import strict_inference
 
 MATMUL = torch.backends.mkldnn.matmul
 

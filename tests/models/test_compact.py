@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import timm
 import torch
+from compact_models import place, trained_looking
 from tiny_runs import CALM, assert_same_bits, before_step, in_processes, results, weights
 
 from timm_lipshift import InputError
@@ -15,15 +16,12 @@ from timm_lipshift.cli.main import main, parse
 from timm_lipshift.cli.training import _plan
 from timm_lipshift.data import load_splits
 from timm_lipshift.hub import export_model
-from timm_lipshift.layers import BatchCenter, InputFilter, PatchConv
-from timm_lipshift.layers.conv import orthogonal_
+from timm_lipshift.layers import PatchConv
 from timm_lipshift.models import LipShiFT, open_model
-from timm_lipshift.models.compact import CompactLipShiFT
 from timm_lipshift.models.lipshift import Block
 from timm_lipshift.models.placement import (
     compact_from,
     compact_inside,
-    placed,
     room_in,
     wake_spare_channels,
 )
@@ -31,27 +29,6 @@ from timm_lipshift.training import load_config
 from timm_lipshift.training.loop import Trainer
 
 SMALL = "model.form=compact model.embed_dim=48 model.depths=[3,2] model.compact_depths=[2,2]"
-
-
-def trained_looking(widths, depths, **arguments):
-    compact = CompactLipShiFT(widths, depths, num_classes=4, **arguments)
-    for layer in compact.modules():
-        if isinstance(layer, PatchConv):
-            orthogonal_(layer.weight)
-        elif isinstance(layer, BatchCenter):
-            layer.bias.data.normal_(0, 0.1), layer.running_mean.normal_(0, 0.1)
-        elif isinstance(layer, InputFilter):
-            layer.damping.uniform_(0, 0.9)
-    compact.head.fc.weight.data.normal_(0.3), compact.head.fc.bias.data.normal_(0, 0.01)
-    return compact.eval()
-
-
-def place(compact, **shape):
-    arguments = {"in_chans": compact.in_chans, "img_size": compact.img_size, "num_classes": 4}
-    arguments["input_filter"] = hasattr(compact.stem, "filter")
-    model = timm.create_model("lipshift_t", **shape, **arguments)
-    model.load_state_dict(placed(compact, model))
-    return model.eval()
 
 
 @pytest.fixture(

@@ -37,7 +37,7 @@ sys.argv.pop(0)
     ],
 )
 def test_nothing_heavy_is_imported(command, status, answer):
-    words, root = [sys.executable, "-c", WATCHED, *command.split()], Path(__file__).parent.parent
+    words, root = [sys.executable, "-c", WATCHED, *command.split()], Path(__file__).parents[2]
     result = subprocess.run(words, cwd=root, capture_output=True, text=True)
     *lines, modules = result.stdout.splitlines()
     assert result.returncode == status and answer in "\n".join(lines) + result.stderr
