@@ -23,7 +23,7 @@ from tqdm import tqdm
 
 # Forking from a process that has imported these saves seconds at each start.
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["timm_lipshift.cli", "sklearn.datasets", "torch._dynamo"])
+CONTEXT.set_forkserver_preload(["timm_lipshift.training", "sklearn.datasets", "torch._dynamo"])
 
 COMMON = (
     "--data digits --epochs 2 batch_size=512 data.crop_padding=1 data.flip=true data.generated_ratio=0.5 "
@@ -36,7 +36,7 @@ FAMILIES = (
 
 
 def lipshift(arguments: list[str], log: Path) -> None:
-    from timm_lipshift.cli import main
+    from lipshift_cli import main
 
     tqdm.set_lock(threading.RLock())  # its default is a semaphore, which a killed process leaks
     with log.open("a") as file:

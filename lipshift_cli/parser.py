@@ -11,8 +11,8 @@ def parse(argv: Sequence[str] | None = None) -> Namespace:
     parser = ArgumentParser(prog="lipshift", description="Image classifiers with a proven l2 radius.")
     parser.add_argument("--version", action="version", version=version())
     subparsers = parser.add_subparsers(dest="command", required=True)
-    for name, declare in COMMANDS.items():
-        declare(subparsers.add_parser(name, help=declare.__doc__, description=declare.__doc__))
+    for name, command in COMMANDS.items():
+        command.add_arguments(subparsers.add_parser(name, help=command.__doc__, description=command.__doc__))
     # With subcommands, argparse takes only the first run of positionals, and leaves later ones over.
     args, left_over = parser.parse_known_args(argv)
     if left_over:

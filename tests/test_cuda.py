@@ -9,7 +9,7 @@ from reference import small_model
 from tiny_runs import FAMILIES, assert_same_bits, before_step, losses, results, tiny
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from timm_lipshift.cli import main
+from lipshift_cli import main
 from timm_lipshift.data import Batches, load_splits
 from timm_lipshift.training import OrthogonalAdamW, load_config
 from timm_lipshift.training.loop import Trainer

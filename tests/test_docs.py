@@ -11,8 +11,8 @@ import timm
 import torch
 from PIL import Image
 
+from lipshift_cli import main, parse
 from lipshift_cli.commands import COMMANDS
-from timm_lipshift.cli.main import main, parse
 from timm_lipshift.training.sweep import load_sweep
 
 ROOT = Path(__file__).parent.parent
@@ -71,7 +71,7 @@ def test_untagged_commands_and_yaml_are_accepted(page, tmp_path):
             (tmp_path / "sweep.yaml").write_text(block)
             assert load_sweep(str(tmp_path / "sweep.yaml"), [])
         elif "[--" in block:  # a synopsis
-            COMMANDS[block.split()[1]](parser := ArgumentParser())
+            COMMANDS[block.split()[1]].add_arguments(parser := ArgumentParser())
             assert set(re.findall(r"--[\w-]+", block)) <= set(re.findall(r"--[\w-]+", parser.format_usage()))
         elif not language:
             for line in commands(re.sub(r"(?m)^.* train\.py", "lipshift train", block)):
@@ -96,6 +96,6 @@ def test_links_lead_to_files_and_headings(page):
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_every_command_and_flag_is_in_the_manual(name):
-    COMMANDS[name](parser := ArgumentParser())
+    COMMANDS[name].add_arguments(parser := ArgumentParser())
     assert f"`lipshift {name} " in PAGES["docs/reference.md"]
     assert [flag for flag in re.findall(r"--[\w-]+", parser.format_usage()) if flag not in MANUAL] == []

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from lipshift_cli import main
 from timm_lipshift.audit import evaluate
-from timm_lipshift.cli import main
 from timm_lipshift.data import load_splits
 from timm_lipshift.hub import load_model
 

@@ -24,7 +24,6 @@ ORDER = [
     "training",
     "generate",
     "doctor",
-    "cli",
 ]
 
 

@@ -11,11 +11,11 @@ import torch
 from safetensors.torch import load_file
 from tqdm import tqdm
 
-from timm_lipshift.cli import main
+from lipshift_cli import main
 from timm_lipshift.training.loop import Trainer
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["timm_lipshift.cli", "sklearn.datasets", "torch._dynamo"])
+_CONTEXT.set_forkserver_preload(["timm_lipshift.training", "sklearn.datasets", "torch._dynamo"])
 
 FAMILIES = {
     "lipshift": ["--config", "lipshift_t", "model.embed_dim=12", "model.depths=[1,1]", "optimizer.lr=3e-3"],

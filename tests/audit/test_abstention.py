@@ -10,10 +10,10 @@ import torch
 from photos import CLASSES, make_model
 from tiny_runs import tiny
 
+from lipshift_cli import main
 from timm_lipshift import InputError
 from timm_lipshift.audit import Calibration, Predictor
 from timm_lipshift.audit.calibration import row_for, threshold_table
-from timm_lipshift.cli import main
 from timm_lipshift.errors import CheckFailedError
 from timm_lipshift.hub import export_model
 

@@ -11,11 +11,11 @@ from photos import CLASSES, make_model, make_photos
 from PIL import Image
 from scipy.stats import binomtest
 
+from lipshift_cli import main
 from timm_lipshift import InputError, LipShiFTv2
 from timm_lipshift.audit import Certification, Predictor, read_certificate, verify, write_certificate
 from timm_lipshift.audit.figures import bound_text, interval_text, radius_text, share_text
 from timm_lipshift.audit.metrics import confidence_interval
-from timm_lipshift.cli import main
 from timm_lipshift.hub import export_model, load_model
 from timm_lipshift.models import class_names
 

@@ -11,10 +11,10 @@ import torch
 from photos import CLASSES, make_model
 from PIL import Image
 
+from lipshift_cli import main
 from timm_lipshift import InputError
 from timm_lipshift.audit import Certification, Predictor
 from timm_lipshift.audit.figures import allowance_text
-from timm_lipshift.cli import main
 
 
 @pytest.fixture(autouse=True)

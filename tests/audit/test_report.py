@@ -8,9 +8,9 @@ import torch
 from photos import CLASSES, make_model, make_photos
 from reference import small_model
 
+from lipshift_cli import main
 from timm_lipshift.audit.figures import share_text
 from timm_lipshift.audit.report.subjects import load_subject
-from timm_lipshift.cli import main
 from timm_lipshift.hub import export_model
 
 BROWSER = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from tiny_runs import results, tiny
 
-from timm_lipshift.cli import main
+from lipshift_cli import main
 
 
 def save(path, count):

@@ -11,10 +11,10 @@ import torch
 from PIL import Image
 from tiny_runs import results, tiny
 
+from lipshift_cli import main
 from timm_lipshift import InputError
 from timm_lipshift.audit import Calibration, Certification, read_certificate
 from timm_lipshift.audit.seen import SEEN_FILE, seen_by
-from timm_lipshift.cli import main
 from timm_lipshift.data import load_splits, open_samples
 from timm_lipshift.data.fingerprints import fingerprint, pixel_digest
 from timm_lipshift.hub import export_model

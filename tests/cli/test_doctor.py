@@ -7,8 +7,8 @@ import pytest
 import torch
 from packaging.requirements import Requirement
 
+from lipshift_cli import main
 from timm_lipshift import Certificate, doctor
-from timm_lipshift.cli import main
 from timm_lipshift.doctor import ShippedModel, ShortRun
 from timm_lipshift.errors import CheckFailedError
 from timm_lipshift.models import base

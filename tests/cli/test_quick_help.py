@@ -10,9 +10,8 @@ import pytest
 
 import lipshift_cli
 import timm_lipshift
-from lipshift_cli.commands import COMMANDS
+from lipshift_cli import parse
 from lipshift_cli.package import shipped_names
-from timm_lipshift.cli.main import _COMMANDS, parse
 from timm_lipshift.generate import Generation
 from timm_lipshift.training import shipped_configs
 from timm_lipshift.training.sweep import shipped_sweeps
@@ -49,7 +48,6 @@ def test_it_goes_on_to_run_the_command(capsys):
 
 
 def test_it_agrees_with_the_package():
-    assert list(COMMANDS) == list(_COMMANDS)
     assert (shipped_names(), shipped_names("sweeps")) == (list(shipped_configs()), list(shipped_sweeps()))
     args = parse(["generate", "--count", "1", "--output", "a.npz"])
     assert Generation(

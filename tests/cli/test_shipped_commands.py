@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from lipshift_cli import main
 from timm_lipshift.audit import Predictor, adversarial, attack
-from timm_lipshift.cli import main
 from timm_lipshift.hub import push
 from timm_lipshift.models.shipped import SHIPPED
 

@@ -10,8 +10,8 @@ import pytest
 from PIL import Image
 from tiny_runs import tiny
 
+from lipshift_cli import main
 from timm_lipshift import InputError, terminal
-from timm_lipshift.cli import main
 from timm_lipshift.terminal import guarded_output, printable
 
 NAME = "a\x1b]0;title\x07\x9b2J\u202e"

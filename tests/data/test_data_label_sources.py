@@ -6,7 +6,7 @@ import shutil
 import pytest
 from test_data_table import read, table, write
 
-from timm_lipshift.cli import main
+from lipshift_cli import main
 from timm_lipshift.data import load_splits, open_samples
 from timm_lipshift.errors import InputError
 

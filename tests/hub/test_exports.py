@@ -19,9 +19,9 @@ from reference import small_model
 from safetensors import SafetensorError
 from tiny_runs import tiny
 
+from lipshift_cli import main
 from timm_lipshift import InputError, atomic
 from timm_lipshift.audit import Predictor
-from timm_lipshift.cli import main
 from timm_lipshift.hub import export, export_model
 from timm_lipshift.models import class_names, open_model, weights_digest
 

@@ -1,6 +1,6 @@
 import json
 
-from timm_lipshift.cli import main
+from lipshift_cli import main
 from timm_lipshift.models import open_model, weights_digest
 
 

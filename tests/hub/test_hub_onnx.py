@@ -16,7 +16,7 @@ from hub_support import ODD_NAMES, ROOT, exported
 from onnx import numpy_helper
 from reference import ideal_radius, small_model
 
-from timm_lipshift.cli import main
+from lipshift_cli import main
 from timm_lipshift.errors import CertificationError, CheckFailedError, InputError
 from timm_lipshift.hub import export_onnx, load_model, onnx_export
 from timm_lipshift.models import weights_digest

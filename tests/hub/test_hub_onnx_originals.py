@@ -11,8 +11,8 @@ from photos import CLASSES, make_model
 from reference import small_model
 from test_hub_onnx import pass_through
 
+from lipshift_cli import main
 from timm_lipshift.audit import ImageMap, Predictor, minimum_norm_l2
-from timm_lipshift.cli import main
 from timm_lipshift.errors import CheckFailedError, InputError
 from timm_lipshift.hub import export_onnx, onnx_export
 from timm_lipshift.models import open_model

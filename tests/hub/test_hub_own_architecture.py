@@ -12,7 +12,7 @@ import timm
 from timm.models import _registry, build_model_with_cfg, register_model
 from tiny_runs import assert_same_bits, before_step
 
-from timm_lipshift.cli import main
+from lipshift_cli import main
 from timm_lipshift.hub import export_model
 from timm_lipshift.models import open_model, weights_digest
 from timm_lipshift.training.loop import Trainer

@@ -23,8 +23,8 @@ from loopback_hub import READ_TOKEN, Repo
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
+from lipshift_cli import main
 from timm_lipshift.audit import Predictor
-from timm_lipshift.cli import main
 from timm_lipshift.errors import CheckFailedError, InputError
 from timm_lipshift.hub import check_push_access, export_model, load_model, push, push_model, records
 from timm_lipshift.models import class_names, open_model, weights_digest

@@ -5,7 +5,7 @@ import json
 from hub_support import assert_same_model, code_blocks
 from huggingface_hub import ModelCard
 
-from timm_lipshift.cli import main
+from lipshift_cli import main
 from timm_lipshift.hub import load_model
 from timm_lipshift.models import open_model
 from timm_lipshift.training import load_config

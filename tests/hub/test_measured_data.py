@@ -11,8 +11,8 @@ import torch
 from PIL import Image
 from tiny_runs import before_step, tiny
 
+from lipshift_cli import main
 from timm_lipshift.audit import Certification, Inputs, write_certificate
-from timm_lipshift.cli import main
 from timm_lipshift.data import load_splits, open_samples
 from timm_lipshift.data.readers import files
 from timm_lipshift.errors import InputError

@@ -7,8 +7,8 @@ import torch
 from reference import dense, norm
 from scipy.fft import dctn, idctn
 
+from lipshift_cli import main
 from timm_lipshift import CertificationError, InputError
-from timm_lipshift.cli import main
 from timm_lipshift.data import load_splits
 from timm_lipshift.hub import export_model
 from timm_lipshift.layers import InputFilter

@@ -10,10 +10,10 @@ import torch
 from compact_models import place, trained_looking
 from tiny_runs import CALM, assert_same_bits, before_step, in_processes, results, weights
 
+from lipshift_cli import main, parse
+from lipshift_cli.commands.train import _plan
 from timm_lipshift import InputError
 from timm_lipshift.audit import minimum_norm_l2
-from timm_lipshift.cli.main import main, parse
-from timm_lipshift.cli.training import _plan
 from timm_lipshift.data import load_splits
 from timm_lipshift.hub import export_model
 from timm_lipshift.layers import PatchConv

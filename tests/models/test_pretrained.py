@@ -8,9 +8,9 @@ import timm
 import torch
 from reference import dense, norm, perturbed, small_model
 
+from lipshift_cli import main
 from timm_lipshift import InputError
 from timm_lipshift.bounds import Enclosure, convolution_bound
-from timm_lipshift.cli import main
 from timm_lipshift.models import class_names, open_model
 from timm_lipshift.models.shipped import SHIPPED, nearest
 from timm_lipshift.models.widening import expand_core, with_unit_gain

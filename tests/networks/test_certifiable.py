@@ -17,9 +17,9 @@ from PIL import Image
 from random_networks import Call, add_in_place, batch_norm, max_min
 from torch import nn
 
+from lipshift_cli import main
 from timm_lipshift import CertificationError, InputError, certifiable
 from timm_lipshift.audit import Predictor
-from timm_lipshift.cli.main import main
 from timm_lipshift.networks.sources import open_stored
 
 SIZE = (3, 4, 4)

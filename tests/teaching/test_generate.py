@@ -17,7 +17,7 @@ from reference import small_model
 from teachers import save_transformers
 from timm.models._hub import save_for_hf
 
-from timm_lipshift.cli import main
+from lipshift_cli import main
 from timm_lipshift.data import GeneratedSet, ImageSet, load_splits
 from timm_lipshift.generate import Labeller, Sampler, most_confident
 from timm_lipshift.hub import export_model

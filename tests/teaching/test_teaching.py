@@ -10,7 +10,7 @@ import pytest
 from teachers import COLOURS, pictures, save_pictures, save_timm
 from tiny_runs import FAMILIES, assert_same_bits, before_step, in_processes, results
 
-from timm_lipshift.cli import main
+from lipshift_cli import main
 from timm_lipshift.hub.records import with_run
 from timm_lipshift.teaching import Teacher
 from timm_lipshift.training import load_config, recipe, teaching

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from sklearn.datasets import load_sample_images
 from tiny_runs import assert_same_bits, before_step, results
 
-from timm_lipshift.cli import main
+from lipshift_cli import main
 from timm_lipshift.hub import export_model
 from timm_lipshift.models import class_names, open_model
 from timm_lipshift.models.loading import shape_of

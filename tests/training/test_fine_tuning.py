@@ -10,8 +10,8 @@ import timm
 import torch
 from tiny_runs import assert_same_bits, before_step, results
 
+from lipshift_cli import main
 from timm_lipshift.audit import evaluate
-from timm_lipshift.cli import main
 from timm_lipshift.data import load_splits
 from timm_lipshift.hub import export_model
 from timm_lipshift.models import class_names, open_model, weights_digest

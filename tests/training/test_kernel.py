@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from tiny_runs import CALM, assert_same_bits, before_step, in_processes, losses, results, tiny
 
-from timm_lipshift.cli import main
+from lipshift_cli import main
 from timm_lipshift.models.compact import CompactLipShiFT
 from timm_lipshift.training import kernel
 from timm_lipshift.training.kernel import product

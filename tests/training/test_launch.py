@@ -12,7 +12,7 @@ import pytest
 import torch
 from tiny_runs import CALM, free_port, loopback, tiny, weights
 
-from timm_lipshift.cli import main
+from lipshift_cli import main
 from timm_lipshift.training import shipped_configs
 
 ROOT = Path(__file__).parents[2]

@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 from tiny_runs import assert_same_bits, before_step, results, tiny
 
-from timm_lipshift.cli import main
+from lipshift_cli import main
 from timm_lipshift.data import ImageSet, Splits, load_splits
 from timm_lipshift.training import load_config, loop, recipe, runtime, trial
 from timm_lipshift.training.loop import Trainer

@@ -18,8 +18,8 @@ from tiny_runs import (
     weights,
 )
 
+from lipshift_cli import main
 from timm_lipshift import hub
-from timm_lipshift.cli import main
 from timm_lipshift.layers import fused
 from timm_lipshift.training import checkpoint
 from timm_lipshift.training.loop import Trainer

@@ -9,7 +9,7 @@ import torch
 from accelerate.utils.other import is_compiled_module
 from tiny_runs import in_processes, tiny
 
-from timm_lipshift.cli import main
+from lipshift_cli import main
 from timm_lipshift.errors import InputError
 from timm_lipshift.training import distributed, load_config, run, runtime
 

@@ -16,8 +16,8 @@ import pytest
 import torch
 from tiny_runs import assert_same_bits, before_step, in_processes, losses, tiny
 
+from lipshift_cli import main
 from timm_lipshift import InputError, atomic
-from timm_lipshift.cli import main
 from timm_lipshift.data import load_splits
 from timm_lipshift.training import checkpoint
 from timm_lipshift.training.loop import Trainer

@@ -13,8 +13,8 @@ import torch
 from accelerate.state import AcceleratorState
 from safetensors.torch import load_file
 
+from lipshift_cli import main
 from timm_lipshift.audit import evaluate
-from timm_lipshift.cli import main
 from timm_lipshift.data import load_splits
 from timm_lipshift.data.batches import augmented
 from timm_lipshift.errors import DivergenceError

@@ -9,7 +9,7 @@ import torch
 from sklearn.datasets import load_sample_image
 from tiny_runs import assert_same_bits, before_step, in_processes, results
 
-from timm_lipshift.cli import main
+from lipshift_cli import main
 from timm_lipshift.data import ImageSet, Splits
 from timm_lipshift.errors import InputError
 from timm_lipshift.training import load_config, recipe

@@ -1,34 +1,19 @@
-"""The commands that train, or prepare for it: train, sweep, generate, demo and doctor."""
+"""Train a certified classifier, export it, and measure the export."""
 
-import os
+from __future__ import annotations
+
 import re
 import sys
-from argparse import Namespace
-from dataclasses import fields
-from itertools import count
+from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from signal import SIGINT
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from torch import Tensor
+from ..flags import add_labels, add_visibility
+from ..package import shipped_names
 
-from .. import hub
-from ..audit import pgd_l2
-from ..audit.figures import bound_text, radius_text, share_text
-from ..doctor import examine
-from ..errors import CheckFailedError, InputError
-from ..generate import Generation, generate
-from ..hub import load_model
-from ..models.registry import is_ours, is_users
-from ..terminal import command_line
-from ..training import TrainConfig, checkpoint, load_config, shipped_configs, train
-from ..training.checkpoint import Stopped
-from ..training.config import ModelConfig
-from ..training.distributed import World
-from ..training.finetune import is_from_scratch
-from ..training.recipe import asks_for_dense, read_splits
-from ..training.runtime import keep_freed_memory
-from ..training.sweep import load_sweep, run_sweep
+if TYPE_CHECKING:
+    from timm_lipshift.training import TrainConfig
 
 _FLAG_KEYS = {
     "data": "data.source",
@@ -43,8 +28,51 @@ _FLAG_KEYS = {
 }
 
 
-def train_command(args: Namespace) -> int:
-    """Train a certified classifier, export it, and measure the export."""
+def add_arguments(parser: ArgumentParser) -> None:
+    recipes = ", ".join(shipped_names())
+    parser.add_argument(
+        "--config",
+        metavar="NAME|FILE",
+        help=f"a YAML file or one of: {recipes}. Without it, settings are chosen to suit the data",
+    )
+    parser.add_argument(
+        "--data", metavar="NAME|PATH", help="cifar10, cifar100, tiny-imagenet, digits, or a path"
+    )
+    add_labels(parser)
+    parser.add_argument(
+        "--output", metavar="DIR", type=Path, help="the run's folder (default: runs/<config>)"
+    )
+    parser.add_argument(
+        "--model",
+        metavar="NAME",
+        help="a model to train from scratch, or one to fine-tune: NAME.TAG, hf-hub:REPO or a folder",
+    )
+    parser.add_argument("--epochs", metavar="N", type=int)
+    parser.add_argument("--seed", metavar="N", type=int)
+    parser.add_argument("--generated", metavar="PATH", help="generated images to mix into every batch")
+    parser.add_argument("--unlabelled", metavar="PATH", help="more images, for a teacher to label")
+    parser.add_argument(
+        "--teacher",
+        metavar="MODEL",
+        help="a timm or Hub vision model that labels them (default: DINOv2 small)",
+    )
+    parser.add_argument(
+        "--skip-corrupt", action="store_true", default=None, help="leave out unreadable image files"
+    )
+    parser.add_argument("--resume", action="store_true", help="continue the run in --output")
+    parser.add_argument("--push-to-hub", metavar="REPO", help="upload the result to the Hugging Face Hub")
+    add_visibility(parser)
+    parser.add_argument("overrides", metavar="key=value", nargs="*", help="for example optimizer.lr=1e-3")
+
+
+def run(args: Namespace) -> int:
+    from timm_lipshift import hub
+    from timm_lipshift.errors import InputError
+    from timm_lipshift.training import train
+    from timm_lipshift.training.checkpoint import Stopped
+    from timm_lipshift.training.distributed import World
+    from timm_lipshift.training.runtime import keep_freed_memory
+
     if (flags := _visibility(args)) and args.push_to_hub is None:
         raise InputError(f"{flags[0]} applies only with --push-to-hub REPO")
     config, output, keep = _plan(args)
@@ -67,6 +95,11 @@ def train_command(args: Namespace) -> int:
 
 
 def summary(results: dict[str, Any], output: Path, skip_corrupt: bool = False) -> str:
+    from timm_lipshift.audit.figures import bound_text, radius_text, share_text
+    from timm_lipshift.models.registry import is_users
+    from timm_lipshift.terminal import command_line
+    from timm_lipshift.training import TrainConfig
+
     lines = [
         f"On {results['images']:,} {results['split']} images: clean {share_text(results['clean'])}, "
         f"proven VRA {share_text(results['vra'])} at l2 radius {radius_text(results['eps'])}, "
@@ -99,6 +132,13 @@ def summary(results: dict[str, Any], output: Path, skip_corrupt: bool = False) -
 
 def _plan(args: Namespace) -> tuple[TrainConfig, Path, set[str] | None]:
     """Give the config, the folder and, if the other keys are open to choice, those that the user set."""
+    from timm_lipshift.errors import InputError
+    from timm_lipshift.models.registry import is_ours, is_users
+    from timm_lipshift.training import checkpoint, load_config, shipped_configs
+    from timm_lipshift.training.config import ModelConfig
+    from timm_lipshift.training.finetune import is_from_scratch
+    from timm_lipshift.training.recipe import asks_for_dense
+
     flags = [
         f"{key}={getattr(args, flag)}" for flag, key in _FLAG_KEYS.items() if getattr(args, flag) is not None
     ]
@@ -127,6 +167,9 @@ def _tuned_name(model: str) -> str:
 
 
 def _how_to_resume(output: Path, args: Namespace) -> str:
+    from timm_lipshift.terminal import command_line
+    from timm_lipshift.training import checkpoint
+
     if not checkpoint.checkpoint_path(output).exists():
         return "interrupted before the first step"
     command = ["lipshift", "train", "--output", _word(output), "--resume"]
@@ -141,6 +184,10 @@ def _visibility(args: Namespace) -> list[str]:
 
 
 def _push(output: Path, args: Namespace) -> None:
+    from timm_lipshift import hub
+    from timm_lipshift.errors import InputError
+    from timm_lipshift.terminal import command_line
+
     repo = args.push_to_hub
     try:
         print(f"Pushed to {hub.push_model(output, repo, private=args.private, public=args.public)}")
@@ -154,82 +201,3 @@ def _push(output: Path, args: Namespace) -> None:
 def _word(path: str | Path) -> str:
     """Keep a path from reading as a flag."""
     return f"./{path}" if str(path).startswith("-") else str(path)
-
-
-def sweep_command(args: Namespace) -> int:
-    """Train a run for each value of some settings, and write their table and plots. Call again to resume."""
-    keep_freed_memory()
-    if os.environ.get("WORLD_SIZE", "1") != "1":
-        raise InputError("A sweep runs in one process: start it with `lipshift sweep`, not a launcher")
-    output = args.output or Path("runs") / Path(args.sweep).stem
-    runs = load_sweep(args.sweep, [*([f"data.source={args.data}"] if args.data else []), *args.overrides])
-    print(run_sweep(runs, output), f"The table and plots are in {output}", sep="\n")
-    return 0
-
-
-def generate_command(args: Namespace) -> int:
-    """Sample a diffusion model, label the images, and write a set for `train --generated`."""
-    settings = Generation(**{field.name: getattr(args, field.name) for field in fields(Generation)})
-    if counts := generate(settings, args.output):
-        fewest, most = min(counts.values()), max(counts.values())
-        print(f"Kept {settings.count:,} model-labelled images, {fewest} to {most} a class")
-        print(f"Mix them in with: lipshift train --generated {command_line([str(args.output)])}")
-    return 0
-
-
-_SHADES = " .:+#@"
-_SHOWN_DIGITS = 4
-
-
-def demo_command(args: Namespace) -> int:
-    """Train on handwritten digits, certify the test images, and attack the certificates."""
-    output = args.output or next(path for n in count(1) if not (path := Path(f"runs/demo-{n}")).exists())
-    config = load_config("demo", args.overrides)
-    results = train(config, output)
-    if not results:
-        return 0
-    model = load_model(output / "model")
-    pixels = read_splits(config.data, (model.in_chans, *model.img_size)).test.images / 255
-    label, radius, certified = model.certify(pixels, config.eps)
-
-    order = radius.argsort(descending=True)
-    shown = [
-        int(order[round(rank * (len(order) - 1) / (_SHOWN_DIGITS - 1))]) for rank in range(_SHOWN_DIGITS)
-    ]
-    columns = [
-        [
-            *_drawing(pixels[index]),
-            f"reads as {int(label[index])}",
-            f"radius {radius_text(float(radius[index]))}",
-            "certified" if certified[index] else "not certified",
-        ]
-        for index in shown
-    ]
-    print("\nTest images, from the most robust to the least:\n")
-    for row in zip(*columns, strict=True):
-        print("    ".join(cell.ljust(2 * pixels.shape[3]) for cell in row).rstrip())
-
-    attacked = pgd_l2(model, pixels, label, radius)
-    broken = int(((model(attacked).argmax(1) != label) & (radius > 0)).sum())
-    print(f"\nAn l2 attack inside each image's radius changed {broken} of {len(pixels)} predictions.")
-    print(summary(results, output, config.data.skip_corrupt))
-    return int(broken > 0)
-
-
-def _drawing(image: Tensor) -> list[str]:
-    levels = (image.mean(0) * (len(_SHADES) - 1)).round().long()
-    return ["".join(2 * _SHADES[level] for level in row) for row in levels.tolist()]
-
-
-def doctor_command(args: Namespace) -> int:
-    """Check in about a minute that this machine trains, resumes, certifies and attacks as it should."""
-    if os.environ.get("WORLD_SIZE", "1") != "1":
-        raise InputError("The doctor runs in one process: start it with `lipshift doctor`, not a launcher")
-    failed = []
-    for name, passed, text, seconds in examine(args.overrides):
-        print(f"{'ok' if passed else 'FAILED':<7}{name}: {text} [{seconds:.0f} s]", flush=True)
-        failed += [name] * (not passed)
-    if failed:
-        raise CheckFailedError(f"{len(failed)} check(s) failed: {'; '.join(failed)}")
-    print("All checks passed")
-    return 0

@@ -1,28 +1,37 @@
-"""The commands that send a model elsewhere: push and export."""
+"""Write a model as ONNX that gives labels and radii, and check it in onnxruntime."""
 
 import sys
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
 
-from ..audit import Predictor
-from ..errors import InputError
-from ..hub import export_onnx, push_model, push_shipped
-from ..hub.onnx_graph import ORIGINAL_OUTPUTS
-
-
-def push_command(args: Namespace) -> int:
-    """Prove a model, and publish it with its card on the Hugging Face Hub."""
-    if args.all is None and args.repo is not None:
-        print(push_model(args.model, args.repo, args.private, args.public))
-    elif args.all is not None and args.model is None:
-        for url in push_shipped(args.all, args.private, args.public):
-            print(url, flush=True)
-    else:
-        raise InputError("Give either MODEL and REPO, or --all NAMESPACE")
-    return 0
+from .. import values
+from ..flags import add_original_pixels
 
 
-def export_command(args: Namespace) -> int:
-    """Write a model as ONNX that gives labels and radii, and check it in onnxruntime."""
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "model", metavar="MODEL", help="a timm name, hf-hub:REPO, an export or a run's folder"
+    )
+    parser.add_argument("file", metavar="FILE.onnx", type=Path)
+    parser.add_argument("--overwrite", action="store_true", help="replace FILE.onnx if it exists")
+    parser.add_argument(
+        "--size",
+        metavar="HxW[xC]",
+        type=values.size,
+        help="take uint8 images of this size, resize them and abstain",
+    )
+    parser.add_argument(
+        "--eps", type=values.radius, help="abstain up to this radius, if the model has no stored rule"
+    )
+    add_original_pixels(parser)
+
+
+def run(args: Namespace) -> int:
+    from timm_lipshift.audit import Predictor
+    from timm_lipshift.errors import InputError
+    from timm_lipshift.hub import export_onnx
+    from timm_lipshift.hub.onnx_graph import ORIGINAL_OUTPUTS
+
     sets_eps = args.eps is not None or args.original_pixels
     if sets_eps and not args.size:
         raise InputError("--eps and --original-pixels say when to abstain, which takes --size")

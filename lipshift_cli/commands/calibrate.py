@@ -1,0 +1,154 @@
+"""Show what abstaining buys on held-out images, and store a rule for it with the model."""
+
+from __future__ import annotations
+
+import json
+import textwrap
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from .. import values
+from ..flags import add_model_and_data, data_options
+from ..output import print_warnings
+
+if TYPE_CHECKING:
+    from timm_lipshift.audit import Abstention, Calibration
+    from timm_lipshift.audit.calibration import Flagged
+
+_THRESHOLD_COLUMNS = ("share", "share_interval", "accuracy", "accuracy_interval", "guaranteed")
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_model_and_data(parser, own_networks=False)
+    choice = parser.add_mutually_exclusive_group()
+    choice.add_argument(
+        "--target", type=values.share, help="store a rule for this accuracy of answers: 99%% or 0.99"
+    )
+    choice.add_argument(
+        "--threshold", type=values.radius, help="store this radius instead, with no guarantee"
+    )
+    parser.add_argument("--like", metavar="DATA", help="familiar images (default: the training images)")
+    parser.add_argument("--unlike", metavar="DATA", help="unfamiliar images, to measure the check on")
+    parser.add_argument("--output", metavar="DIR", type=Path, help="store the rule with a copy of the model")
+
+
+def run(args: Namespace) -> int:
+    from timm_lipshift.audit import Calibration
+    from timm_lipshift.audit.abstention import rule_text
+    from timm_lipshift.hub import export_model, store_abstention
+    from timm_lipshift.models import class_names
+
+    folder = _rule_folder(args)
+    calibration = Calibration(args.model, args.data, like=args.like, unlike=args.unlike, **data_options(args))
+    print_warnings(calibration.certification.inputs)
+    if not args.json:
+        print(_threshold_text(calibration), _novelty_text(calibration, args.unlike), sep="\n")
+    rule = calibration.rule(args.target, args.threshold) if folder else None
+    if folder and rule and args.output:
+        export_model(calibration.model, folder, class_names(calibration.model), rule=rule)
+    elif folder and rule:
+        store_abstention(folder, rule)
+    if args.json:
+        print(json.dumps(_calibration_figures(calibration, rule)))
+    elif rule:
+        print(
+            f"Stored in {args.output or args.model}.",
+            textwrap.fill(rule_text(rule), 90, break_on_hyphens=False),
+            sep="\n",
+        )
+    else:
+        print("Nothing was stored. Choose a rule with --target or --threshold")
+    return 0
+
+
+def _rule_folder(args: Namespace) -> Path | None:
+    from timm_lipshift.atomic import is_unfinished
+    from timm_lipshift.errors import InputError
+    from timm_lipshift.models import timm_name
+
+    if args.target is None and args.threshold is None:
+        if args.output:
+            raise InputError("There is no rule to store in --output: give --target or --threshold")
+        return None
+    if args.output:
+        if args.output.is_file() or not (is_unfinished(args.output) or _is_copy(args.output, args.model)):
+            raise InputError(
+                f"{args.output} is neither an empty folder nor a copy of this model. Choose another --output"
+            )
+        return Path(args.output)
+    kind, _, folder = timm_name(args.model).partition(":")
+    if kind != "local-dir":
+        raise InputError(f"{args.model} is not a folder of yours, so store the rule in a copy: --output DIR")
+    return Path(folder)
+
+
+def _is_copy(folder: Path, model: str) -> bool:
+    from timm_lipshift.errors import InputError
+    from timm_lipshift.models import open_model
+    from timm_lipshift.models.identity import identity_of
+
+    if not (folder / "config.json").is_file():
+        return False
+    original = identity_of(open_model(model))
+    try:
+        return identity_of(open_model(folder)) == original
+    except InputError:
+        return False
+
+
+def _threshold_text(calibration: Calibration) -> str:
+    from timm_lipshift.audit.calibration import CONFIDENCE
+    from timm_lipshift.audit.figures import interval_text, radius_text, share_text
+
+    rows = [("Radius above", "Answered", "Right among those", "Guaranteed")]
+    rows += [
+        (
+            radius_text(row.threshold),
+            f"{share_text(row.share)} ({interval_text(row.share_interval)})",
+            f"{share_text(row.accuracy)} ({interval_text(row.accuracy_interval)})",
+            share_text(row.guaranteed),
+        )
+        for row in calibration.table
+    ]
+    split, images = calibration.certification.inputs.samples.split, calibration.false_alarms.images
+    return "\n".join(
+        [
+            f"Split '{split}': {images:,} image(s), with 95% intervals",
+            *("{:<14}{:<26}{:<26}{}".format(*row) for row in rows),
+            f"Guarantees hold together with {CONFIDENCE:.0%} confidence, for new images drawn as these were,",
+            "if the model was not trained on these",
+        ]
+    )
+
+
+def _novelty_text(calibration: Calibration, unlike: str | None) -> str:
+    from timm_lipshift.audit.figures import interval_text
+    from timm_lipshift.audit.metrics import confidence_interval
+
+    if not calibration.novelty:
+        return f"There is no check for unfamiliar images: {calibration.why_no_check}"
+    alarms = calibration.false_alarms
+    others = f"images of {unlike}" if unlike else "crops of two unrelated photos; measure yours with --unlike"
+    return (
+        "The check for unfamiliar images is a statistic, not a proof\n"
+        f"  false alarms: {_rate(alarms)} held-out images ({interval_text(confidence_interval(*alarms))})\n"
+        f"  hits: {_rate(calibration.hits)} {others}"
+    )
+
+
+def _rate(count: Flagged) -> str:
+    return f"{count.flagged:,} of {count.images:,}"
+
+
+def _calibration_figures(calibration: Calibration, rule: Abstention | None) -> dict[str, Any]:
+    counts = {"false_alarms": calibration.false_alarms._asdict(), "hits": calibration.hits._asdict()}
+    return {
+        "table": [
+            row._asdict() | {key: getattr(row, key) for key in _THRESHOLD_COLUMNS}
+            for row in calibration.table
+        ],
+        "seen": calibration.certification.inputs.left_out,
+        "novelty": counts if calibration.novelty else None,
+        "rule": rule.model_dump(exclude={"novelty"}) if rule else None,
+    }

@@ -1,5 +1,0 @@
-"""The `lipshift` command."""
-
-from .main import main
-
-__all__ = ["main"]
