@@ -33,7 +33,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--config",
         metavar="NAME|FILE",
-        help=f"a YAML file or one of: {recipes}. Without it, settings are chosen to suit the data",
+        help=f"a YAML file, or a recipe such as {recipes}. Without it, settings are chosen to suit the data",
     )
     parser.add_argument(
         "--data", metavar="NAME|PATH", help="cifar10, cifar100, tiny-imagenet, digits, or a path"

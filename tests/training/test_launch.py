@@ -14,6 +14,7 @@ from tiny_runs import CALM, free_port, loopback, tiny, weights
 
 from lipshift_cli import main
 from timm_lipshift.training import shipped_configs
+from timm_lipshift.training.sweep import shipped_sweeps
 
 ROOT = Path(__file__).parents[2]
 
@@ -74,7 +75,7 @@ def test_the_wheel_holds_the_recipes_and_trains_outside_the_checkout(tmp_path):
     site = tmp_path / "site"
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(site)
-    assert {path.stem for path in site.glob("timm_lipshift/train_configs/*.yaml")} == set(shipped_configs())
+    assert {path.stem for path in site.rglob("*.yaml")} == {*shipped_configs(), *shipped_sweeps()}
     assert "lipshift = lipshift_cli:main" in next(site.glob("*.dist-info/entry_points.txt")).read_text()
     (site / "timm_lipshift/train_configs/demo.yaml").rename(
         site / "timm_lipshift/train_configs/wheel_only.yaml"

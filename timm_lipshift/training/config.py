@@ -245,7 +245,8 @@ def shipped_configs() -> dict[str, Path]:
     """Map each shipped recipe's name to its file, in a wheel or a checkout."""
     folder = _PACKAGE / "train_configs"
     folder = folder if folder.is_dir() else _PACKAGE.parent / "train_configs"
-    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+    paths = (path for path in folder.rglob("*.yaml") if path.parent.name != "sweeps")
+    return dict(sorted((path.stem, path) for path in paths))
 
 
 def load_config(source: str | Path | TrainConfig, overrides: Iterable[str] = ()) -> TrainConfig:

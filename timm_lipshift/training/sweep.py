@@ -30,7 +30,7 @@ class SweepRun:
 
 
 def shipped_sweeps() -> dict[str, Path]:
-    recipes = next(iter(shipped_configs().values())).parent
+    recipes = shipped_configs()["lipshiftv2_pico"].parent
     return {path.stem: path for path in sorted(recipes.glob("sweeps/*.yaml"))}
 
 
