@@ -8,6 +8,7 @@ import sys
 from argparse import Namespace
 from collections.abc import Sequence
 from importlib import import_module
+from io import TextIOWrapper
 from pathlib import Path
 
 from .commands import COMMANDS
@@ -20,10 +21,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Exit with 0 for success, 1 for a failed check and 2 for bad input."""
     args = parse(argv)
     _import_package()
-    from timm_lipshift.terminal import guarded_output
-
-    with guarded_output():
-        return _run(args)
+    if isinstance(sys.stdout, TextIOWrapper):  # a name that the terminal cannot show is no reason to fail
+        sys.stdout.reconfigure(errors="backslashreplace")
+    return _run(args)
 
 
 def _import_package() -> None:
@@ -80,5 +80,7 @@ def _require_one_meaning(data: str | None) -> None:
 
 
 def _fail(message: object, status: int) -> int:
-    print(f"lipshift: {message}", file=sys.stderr)
+    from timm_lipshift.utils.terminal import printable_lines
+
+    print(printable_lines(f"lipshift: {message}"), file=sys.stderr)
     return status

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 def print_warnings(inputs: Inputs) -> None:
     """Call it after the pass, when the skipped files are known."""
-    from timm_lipshift.terminal import printable
+    from timm_lipshift.utils.terminal import printable
 
     skipped = [f"Skipped {name}, which cannot be read" for name in inputs.samples.skipped]
     for warning in filter(

@@ -31,8 +31,8 @@ from .errors import CheckFailedError
 from .hub.export import WEIGHTS_FILE
 from .models import CertifiedModel, open_model
 from .proof.inference import strict_arithmetic
-from .requirements import installed_version, requirements
 from .training import checkpoint, load_config, train
+from .utils.requirements import installed_version, requirements
 
 # One model of each family. The second is a placed one, which takes other paths.
 _MODELS = ("lipshiftv2_nano.cifar10", "lipshift_t_light.cifar10")

@@ -1,6 +1,6 @@
 """The errors that users are meant to see."""
 
-from .terminal import printable_lines
+from .utils.terminal import printable_lines
 
 
 class _Shown(Exception):

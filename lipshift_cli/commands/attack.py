@@ -62,7 +62,7 @@ def run(args: Namespace) -> int:
 def _attack_text(figures: dict[str, Any]) -> str:
     from timm_lipshift.audit.figures import radius_text, share_text
     from timm_lipshift.models.value_range import unit_text
-    from timm_lipshift.terminal import printable
+    from timm_lipshift.utils.terminal import printable
 
     clean = (
         f" <= clean {share_text(figures['clean'])}"

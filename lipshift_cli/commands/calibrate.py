@@ -63,9 +63,9 @@ def run(args: Namespace) -> int:
 
 
 def _rule_folder(args: Namespace) -> Path | None:
-    from timm_lipshift.atomic import is_unfinished
     from timm_lipshift.errors import InputError
     from timm_lipshift.models import timm_name
+    from timm_lipshift.utils.atomic import is_unfinished
 
     if args.target is None and args.threshold is None:
         if args.output:

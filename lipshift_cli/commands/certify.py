@@ -42,7 +42,7 @@ def run(args: Namespace) -> int:
     from timm_lipshift.audit.figures import allowance_text
     from timm_lipshift.audit.records import ImageRecord
     from timm_lipshift.networks.sources import named_by_user
-    from timm_lipshift.terminal import printable
+    from timm_lipshift.utils.terminal import printable
 
     if args.output:
         check_output(args.output)
@@ -97,7 +97,7 @@ def run(args: Namespace) -> int:
     if unit := header.threat_model.unit:
         print(f"  {unit}")
     if args.output:
-        print(f"Wrote {args.output}")
+        print(printable(f"Wrote {args.output}"))
     return 0
 
 

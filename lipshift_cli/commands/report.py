@@ -19,7 +19,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int:
     from timm_lipshift.audit.report import write_report
+    from timm_lipshift.utils.terminal import printable
 
     write_report(args.sources, args.output, args.data, args.labels)
-    print(f"Wrote {args.output}")
+    print(printable(f"Wrote {args.output}"))
     return 0

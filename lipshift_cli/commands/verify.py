@@ -18,7 +18,7 @@ def run(args: Namespace) -> int:
     from timm_lipshift.audit.metrics import count_weaker_in_their_files, resize_caveat
     from timm_lipshift.audit.verification import model_source, verify_with_notes
     from timm_lipshift.networks.sources import named_by_user
-    from timm_lipshift.terminal import printable
+    from timm_lipshift.utils.terminal import printable
 
     certificate, notes = verify_with_notes(
         args.file, args.model and named_by_user(args.model), args.data, args.labels

@@ -1,9 +1,7 @@
 """Names from files never steer the terminal."""
 
 import io
-import logging
 import shlex
-import sys
 from contextlib import redirect_stdout
 
 import pytest
@@ -11,8 +9,9 @@ from PIL import Image
 from tiny_runs import tiny
 
 from lipshift_cli import main
-from timm_lipshift import InputError, terminal
-from timm_lipshift.terminal import guarded_output, printable
+from timm_lipshift import InputError
+from timm_lipshift.utils import terminal
+from timm_lipshift.utils.terminal import printable, table
 
 NAME = "a\x1b]0;title\x07\x9b2J\u202e"
 SHOWN = r"a\x1b]0;title\x07\x9b2J\u202e"
@@ -42,19 +41,16 @@ def test_no_command_prints_a_control_from_a_name(tmp_path, monkeypatch, capsys):
     assert SHOWN in capsys.readouterr().err
 
 
-def test_errors_and_logs_are_escaped_and_progress_bars_are_not(capsys):
+def test_errors_and_tables_are_escaped():
     assert str(InputError(f"{NAME}\r\nnext")) == f"{SHOWN}\\r\nnext"
-    with guarded_output():
-        logging.lastResort.handle(logging.makeLogRecord({"msg": f"{NAME}\r"}))
-        sys.stderr.write("\r50%")
-        sys.stderr.write("\x1b[A")
-    assert capsys.readouterr().err == f"{SHOWN}\\r\n\r50%\x1b[A"
+    assert table(["Class"], [[NAME], ["007"]]).split() == ["Class", SHOWN, "007"]
 
 
 def test_ordinary_names_are_shown_as_they_are_where_the_terminal_can():
     name = "naïve 猫 9.41\u202fAM a\u200cb"
     assert printable(name) == name and printable("a\nb\udce9") == r"a\nb\udce9"
-    with redirect_stdout(stream := io.TextIOWrapper(io.BytesIO(), "ascii")), guarded_output():
+    with redirect_stdout(stream := io.TextIOWrapper(io.BytesIO(), "ascii")):
+        assert main(["push"]) == 2
         print("猫", end="", flush=True)
     assert stream.buffer.getvalue() == rb"\u732b"
 

@@ -20,10 +20,11 @@ from safetensors import SafetensorError
 from tiny_runs import tiny
 
 from lipshift_cli import main
-from timm_lipshift import InputError, atomic
+from timm_lipshift import InputError
 from timm_lipshift.audit import Predictor
 from timm_lipshift.hub import export, export_model
 from timm_lipshift.models import class_names, open_model, weights_digest
+from timm_lipshift.utils import atomic
 
 OLD, NEW = tuple("abcd"), tuple("wxyz")
 CALIBRATE = ["calibrate", "one", "set.npz", "--threshold", "0.01"]

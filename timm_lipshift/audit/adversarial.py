@@ -14,7 +14,7 @@ from ..errors import InputError
 from ..models import CertifiedModel
 from ..models.pixels import converted
 from ..proof.inference import strict_inference
-from ..requirements import how_to_install
+from ..utils.requirements import how_to_install
 
 
 def pgd_l2(model: nn.Module, x: Tensor, labels: Tensor, eps: float | Tensor, steps: int = 20) -> Tensor:

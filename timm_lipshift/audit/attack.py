@@ -18,12 +18,12 @@ from timm.data import resolve_model_data_config
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from ..atomic import atomic_write
 from ..errors import InputError
 from ..models import CertifiedModel, class_names, weights_digest
 from ..models.loading import tensors_digest
 from ..models.pixels import converted
 from ..proof.inference import strict_inference
+from ..utils.atomic import atomic_write
 from .adversarial import attack_names, autoattack_l2, minimum_norm_l2, require_autoattack
 from .inputs import ImageMap, Input, Inputs
 from .metrics import confidence_interval, vra

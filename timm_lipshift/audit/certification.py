@@ -17,13 +17,13 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from .. import __version__
-from ..atomic import atomic_write
 from ..bounds import product_up
 from ..errors import InputError
 from ..models import CertifiedModel, class_names, shape_of, weights_digest
 from ..models.identity import architecture_of, stored_name
 from ..networks import CertifiableNetwork
 from ..networks.sources import open_stored
+from ..utils.atomic import atomic_write
 from .inputs import Inputs
 from .metrics import Tally, batch_size_for
 from .places import Places

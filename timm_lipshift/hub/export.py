@@ -17,7 +17,6 @@ from timm.models import resolve_pretrained_cfg
 from timm.models._hub import save_for_hf
 from torch import nn
 
-from ..atomic import atomic_folder, atomic_write, is_unfinished
 from ..audit.abstention import CONFIG_KEY, Abstention, stored_abstention
 from ..audit.seen import SEEN_FILE, Seen, seen_by
 from ..errors import InputError
@@ -26,6 +25,7 @@ from ..models.builder import MODEL_FORMAT, default_cfg, fit_pretrained_cfg
 from ..models.identity import architecture_of, as_loaded, source_of
 from ..models.registry import is_ours, is_users, sketch_of
 from ..models.value_range import as_value_range
+from ..utils.atomic import atomic_folder, atomic_write, is_unfinished
 
 _log = logging.getLogger(__name__)
 

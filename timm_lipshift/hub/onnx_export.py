@@ -10,7 +10,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..atomic import atomic_write
 from ..audit import ImageMap, Predictor
 from ..audit.abstention import stored_abstention
 from ..audit.certification import ABSOLUTE_SLACK, private_model
@@ -19,7 +18,8 @@ from ..data.decoding import read_original
 from ..data.pixels import Scale
 from ..errors import CertificationError, CheckFailedError, InputError
 from ..models import CertifiedModel
-from ..requirements import how_to_install
+from ..utils.atomic import atomic_write
+from ..utils.requirements import how_to_install
 from .onnx_graph import (
     INPUT,
     ORIGINAL_INPUT,

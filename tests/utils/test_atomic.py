@@ -9,9 +9,9 @@ import pytest
 from tiny_runs import tiny
 
 from lipshift_cli import main
-from timm_lipshift import atomic
-from timm_lipshift.atomic import atomic_write
 from timm_lipshift.hub import export_model, load_model
+from timm_lipshift.utils import atomic
+from timm_lipshift.utils.atomic import atomic_write
 
 
 def write(target):

@@ -4,7 +4,7 @@ from importlib import metadata
 
 import pytest
 
-from timm_lipshift import requirements
+from timm_lipshift.utils import requirements
 
 
 @pytest.fixture
