@@ -207,3 +207,33 @@ def test_a_seed_keeps_its_split_and_its_batches():
     assert x[:, 0, 3, 3].tolist() == pytest.approx(
         [0.2732, 0.0, 0.3683, 0.0332, 0.0, 0.8874, 1.0, 1.0], abs=1e-4
     )
+
+
+def lopsided():
+    labels = torch.tensor([0] * 81 + [1] * 9 + [3] * 6)
+    return ImageSet(torch.arange(96, dtype=torch.uint8).view(-1, 1, 1, 1), labels, tuple("abcd"))
+
+
+def test_balanced_batches_hold_each_class_equally_and_go_round_its_images():
+    real = lopsided()
+    batches = Batches(real, batch_size=12, seed=0, balance=1)
+    draws = [batches.draw(step) for step in range(3 * batches.steps_per_epoch)]
+    assert all(draw.labels.bincount().tolist() == [4, 4, 0, 4] for draw in draws)
+    rows = torch.cat([draw.images.flatten() for draw in draws]).long()
+    assert torch.equal(real.labels[rows], torch.cat([draw.labels for draw in draws]))
+    for label in 0, 1, 3:
+        times = rows.bincount(minlength=96)[real.labels == label]
+        assert times.max() - times.min() <= 1
+
+
+def test_partly_balanced_batches_resume_and_are_the_same_over_processes():
+    def rows(step, seed=0, **options):
+        return (
+            Batches(lopsided(), batch_size=96, seed=seed, balance=0.5, **options).draw(step).images.flatten()
+        )
+
+    assert lopsided().labels[rows(5).long()].bincount().tolist() == [60, 20, 0, 16]  # 9 : 3 : sqrt(6)
+    assert all(torch.equal(rows(5, rank=rank, world_size=2), rows(5)[rank::2]) for rank in (0, 1))
+    assert not torch.equal(rows(5), rows(4)) and not torch.equal(rows(5), rows(5, seed=1))
+    with pytest.raises(InputError, match="balance"):
+        Batches(lopsided(), batch_size=4, seed=0, balance=2)

@@ -9,21 +9,33 @@
 from .batches import Batches
 from .generated import GeneratedSet
 from .image_set import ImageSet
-from .loading import load_splits
+from .loading import is_lopsided, load_splits, preview_training
 from .pixels import LUMA, MAX_PIXELS, MAX_SIDE
+from .readers import NAMES
+from .readers.listing import UNSPLIT, LabelChoice, anchored, examples
 from .samples import Sample, Samples, open_samples
-from .splits import Splits
+from .splits import EARLIER_CUT, HELD_OUT, Splits, cut
 
 __all__ = [
+    "EARLIER_CUT",
+    "HELD_OUT",
     "LUMA",
     "MAX_PIXELS",
     "MAX_SIDE",
+    "NAMES",
+    "UNSPLIT",
     "Batches",
     "GeneratedSet",
     "ImageSet",
+    "LabelChoice",
     "Sample",
     "Samples",
     "Splits",
+    "anchored",
+    "cut",
+    "examples",
+    "is_lopsided",
     "load_splits",
+    "preview_training",
     "open_samples",
 ]

@@ -36,6 +36,8 @@ class Batches:
     `batch_size` counts real and generated images over all ranks. `generated_ratio` is generated images
     per real one, rounded to whole images. `steps_per_epoch` batches make one pass over the real images.
     `cutmix` and `mixup` are the shares of the images that get up to half of another pasted or blended in.
+    At a `balance` of 1 every class is drawn equally often, and at 0 as often as it has images. In between,
+    its share follows `count ** (1 - balance)`.
     """
 
     def __init__(
@@ -50,6 +52,7 @@ class Batches:
         erase: int = 0,
         cutmix: float = 0.0,
         mixup: float = 0.0,
+        balance: float = 0.0,
         generated: GeneratedSet | None = None,
         generated_ratio: float = 3.0,
         device: str | torch.device = "cpu",
@@ -68,6 +71,8 @@ class Batches:
             raise InputError(
                 f"cutmix ({cutmix}) and mixup ({mixup}) must be shares that add up to at most 1."
             )
+        if not 0 <= balance <= 1:
+            raise InputError(f"balance must lie between 0 and 1, not {balance}.")
         self._jitter, self._erase, self._cutmix, self._mixup = jitter, erase, cutmix, mixup
         self._device = torch.device(device)
         # A set that is too large for the device stays where it is, and each batch is sent on its own.
@@ -79,7 +84,11 @@ class Batches:
             images, labels = generated.take(np.arange(len(generated)))
             self._generated = images.to(self._device), labels.to(self._device)
         self._real_count = batch_size if generated is None else _real_count(batch_size, generated_ratio)
-        self._real_order = _ShuffledPasses(len(real), seed, Purpose.REAL_ORDER)
+        self._real_order = (
+            _BalancedPasses(real.labels.cpu().numpy(), seed, balance)
+            if balance
+            else _ShuffledPasses(len(real), seed, Purpose.REAL_ORDER)
+        )
         self._generated_order = _ShuffledPasses(len(generated or ()), seed, Purpose.GENERATED_ORDER)
         # Real images fill the first slots of the global batch, so dealing slots in turn shares both kinds.
         self._slots = np.arange(rank, batch_size, world_size)
@@ -177,12 +186,42 @@ class _ShuffledPasses:
         return indices
 
     def _order(self, number: int) -> np.ndarray:
-        cached_number, order = self._latest
-        if cached_number != number:
-            order = np.arange(self._length, dtype=np.min_scalar_type(self._length))
-            generator(self._seed, self._purpose, number).shuffle(order)
-            self._latest = (number, order)
+        if self._latest[0] != number:
+            self._latest = (number, self._draw(number))
+        return self._latest[1]
+
+    def _draw(self, number: int) -> np.ndarray:
+        order = np.arange(self._length, dtype=np.min_scalar_type(self._length))
+        generator(self._seed, self._purpose, number).shuffle(order)
         return order
+
+
+class _BalancedPasses(_ShuffledPasses):
+    """Passes of the same length, through which each class's share is spread evenly.
+
+    A class goes round its own images from pass to pass, so none is drawn again before all have been.
+    """
+
+    def __init__(self, labels: np.ndarray, seed: int, balance: float) -> None:
+        super().__init__(len(labels), seed, Purpose.REAL_ORDER)
+        counts = np.unique(labels, return_counts=True)[1]
+        self._members = np.split(np.argsort(labels, kind="stable"), np.cumsum(counts)[:-1])
+        weights = np.cumsum(counts ** (1.0 - balance))
+        self._quotas = np.diff(np.rint(weights / weights[-1] * len(labels)).astype(int), prepend=0)
+
+    def _draw(self, number: int) -> np.ndarray:
+        rng, rows, times = generator(self._seed, self._purpose, number), [], []
+        for label, (members, quota) in enumerate(zip(self._members, self._quotas.tolist(), strict=True)):
+            first, offset = divmod(number * quota, len(members))
+            rounds = [
+                generator(self._seed, Purpose.CLASS_ORDER, turn * len(self._members) + label).permutation(
+                    members
+                )
+                for turn in range(first, first + (offset + quota) // len(members) + 1)
+            ]
+            rows.append(np.concatenate(rounds)[offset : offset + quota])
+            times.append((np.arange(quota) + rng.random(quota)) / quota)
+        return np.concatenate(rows)[np.argsort(np.concatenate(times))]
 
 
 def _real_count(batch_size: int, ratio: float) -> int:
@@ -265,11 +304,6 @@ def jitter_colours(images: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
     level = grey.mean((2, 3), keepdim=True)
     base = (level + (grey * (1 - saturation) - level) * contrast) * brightness
     return (images * (saturation * contrast * brightness)).add_(base).clamp_(0, 1)
-
-
-def erase_squares(images: torch.Tensor, corners: torch.Tensor, side: int) -> torch.Tensor:
-    """Fill one square of each image with the image's mean colour. `corners` is [N, 2]: top and left."""
-    return _erase(images, torch.cat([corners, corners + side], 1))
 
 
 def _erase(images: torch.Tensor, boxes: torch.Tensor) -> torch.Tensor:

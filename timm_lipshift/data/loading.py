@@ -60,6 +60,7 @@ def load_splits(
     channels: int | None = None,
     max_side: int | None = None,
     labels: str | None = None,
+    groups: str | None = None,
     value_range: Sequence[float] | None = None,
 ) -> Splits:
     """Read a named or local data set into memory, or onto disk if it is too large.
@@ -99,6 +100,19 @@ def load_splits(
     notes += [f"The {name} images of {source} have no labels, so they are not used." for name in unused]
     splits = _slice(stack, plan, notes, str(source))
     return replace(splits, labels_from=describe_labels(found), other_readings=describe_other_readings(found))
+
+
+def preview_training(
+    source: str | Path, *, labels: str | None = None, groups: str | None = None, skip_corrupt: bool = False
+) -> tuple[np.ndarray, Size | None]:
+    found = list_source(source, allow_missing=skip_corrupt, labels=labels)
+    train = plan_splits(found, str(source), 0.0, DEFAULT_SEED).selections[0]
+    return train.labels, choose_size([train.images], 1 << 16)
+
+
+def is_lopsided(labels: np.ndarray | torch.Tensor) -> bool:
+    counts = np.unique(np.asarray(labels), return_counts=True)[1]
+    return bool(counts.max() >= LOPSIDED_RATIO * counts.min())
 
 
 def _check_shape(img_size: Size | None, channels: int | None, max_side: int | None) -> None:
@@ -358,6 +372,7 @@ def _slice(stack: Stack, plan: Plan, notes: list[str], source: str) -> Splits:
         tuple(names),
         seen=seen["fingerprint"],
         test_originals=test,
+        train_files=kept["train"],
     )
 
 

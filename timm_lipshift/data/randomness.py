@@ -18,6 +18,7 @@ class Purpose(IntEnum):
     AUGMENTATION = 6
     REPAINTING = 7
     MIXING = 8
+    CLASS_ORDER = 9
 
 
 def check_seed(seed: int) -> None:

@@ -34,16 +34,20 @@ from .splits import DEFAULT_SEED, HELD_OUT, find_test, find_validation, hold_out
 _CHOICES = (*SPLIT_NAMES, UNSPLIT, HELD_OUT)
 
 
-class Sample(NamedTuple):
+class _Fields(NamedTuple):
+    name: str
+    pixels: torch.Tensor
+    label: int | None
+
+
+class Sample(_Fields):
     """`pixels` is CHW at the file's size and with its channels: uint8, or float64 in [0, 1].
 
     `name` is a path relative to the source (to its folder, for a table or one image), or a row number. Rows
     from several splits read `train/0`.
     """
 
-    name: str
-    pixels: torch.Tensor
-    label: int | None
+    group: int | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +69,11 @@ class Samples:
     A whole pass may add to `warnings`.
     """
 
-    labels_from = other_readings = ""
+    labels_from = groups_from = other_readings = ""
+    groups: np.ndarray | None = None
+
+    def with_copies_grouped(self) -> "Samples":
+        return self
 
     def __init__(
         self,
@@ -142,6 +150,7 @@ def open_samples(
     classes: Sequence[str] | None = None,
     skip_corrupt: bool = False,
     labels: str | None = None,
+    groups: str | None = None,
     value_range: Sequence[float] | None = None,
 ) -> Samples:
     """List one split of a data set, a folder or a single image, without reading its pixels.

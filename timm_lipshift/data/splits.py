@@ -22,6 +22,7 @@ from .readers.listing import (
 )
 
 HELD_OUT = "held-out"
+EARLIER_CUT = "v0.3"
 HELD_OUT_FRACTION = 0.2
 DEFAULT_SEED = 0
 # A head for this many classes is cheap, however few of them have images.
@@ -50,6 +51,8 @@ class Splits:
     other_readings: str = ""
     seen: np.ndarray = field(default_factory=NO_FINGERPRINTS.copy)
     test_originals: np.ndarray = field(default_factory=lambda: np.empty(0, ORIGINAL))
+    groups_from: str = ""
+    train_files: "Selection | None" = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -158,6 +161,10 @@ def _select(listing: Listing, classes: tuple[str, ...], split: str, source: str)
             f"Rename it, remove it, or add training images for it. {other_readings}".rstrip()
         )
     return Selection(listing.images, np.arange(len(listing.images)), relabel(listing, positions))
+
+
+def cut(images: ImageSet, fraction: float, seed: int = DEFAULT_SEED) -> np.ndarray:
+    return _cut(images.labels.numpy(), fraction, generator(seed, Purpose.VALIDATION))
 
 
 def _cut(labels: np.ndarray, fraction: float, rng: np.random.Generator) -> np.ndarray:

@@ -13,7 +13,7 @@ from ...errors import InputError
 from ..image_set import ImageSet
 from . import cifar, idx, image_tree, npz, parquet
 from .download import ARCHIVES, cached_archive
-from .files import ArrayImages, FileTree, ImageFiles, is_image, list_folder, list_zip
+from .files import ArrayImages, FileTree, ImageFiles, StoredImages, is_image, list_folder, list_zip
 from .listing import TABLE_SUFFIXES, UNSPLIT, LabelChoice, Listing, Listings, spell_as_in_train
 
 NAMES = (*ARCHIVES, "digits")
@@ -30,6 +30,34 @@ def list_source(source: str | Path, *, allow_missing: bool, labels: str | None =
         raise InputError(
             f"Cannot read {source} ({error}). Check that the copy is complete and readable."
         ) from error
+
+
+read_source = list_source
+
+
+def list_images(source: str) -> list[StoredImages]:
+    """Every image of every split. Labels are ignored, so a folder may be laid out in any way."""
+    path, failure = Path(source).expanduser(), None
+    is_tree = source not in NAMES and (path.is_dir() or path.suffix.lower() == ".zip")
+    if path.is_file() and path.suffix.lower() == ".npz":
+        return npz.list_images(path)
+    try:
+        listed = [listing.images for listing in list_source(source, allow_missing=True).values()]
+        if not (is_tree and all(isinstance(images, ImageFiles) for images in listed)):
+            return listed
+    except InputError as error:
+        if not (is_tree and path.exists()) or isinstance(error.__cause__, OSError | zipfile.BadZipFile):
+            raise
+        failure = error
+    tree = list_folder(path) if path.is_dir() else list_zip(path)
+    names = [file[-1].lower() for file in tree.paths]
+    if failure and any(name.endswith(".parquet") and not name.endswith(parquet.METADATA) for name in names):
+        raise failure
+    if files := [file for file in tree.paths if is_image(file[-1])]:
+        return [ImageFiles(tree, files)]
+    if path.is_dir() and (parts := [file for file in tree.paths if file[-1].lower().endswith(".npz")]):
+        return [images for part in parts for images in npz.list_images(tree.locate(part))]
+    raise failure if failure and names else InputError(f"{source} holds no images: it is empty.")
 
 
 def _list(source: str | Path, allow_missing: bool, choice: LabelChoice) -> Listings:
