@@ -35,7 +35,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int:
     from timm_lipshift.audit import Calibration
-    from timm_lipshift.audit.abstention import rule_text
+    from timm_lipshift.audit.rules import rule_text
     from timm_lipshift.hub import export_model, store_abstention
     from timm_lipshift.models import class_names
 
@@ -98,11 +98,11 @@ def _is_copy(folder: Path, model: str) -> bool:
 
 
 def _threshold_text(calibration: Calibration) -> str:
-    from timm_lipshift.audit.calibration import CONFIDENCE
     from timm_lipshift.audit.figures import interval_text, radius_text, share_text
+    from timm_lipshift.audit.thresholds import CONFIDENCE
+    from timm_lipshift.utils.terminal import table
 
-    rows = [("Radius above", "Answered", "Right among those", "Guaranteed")]
-    rows += [
+    rows = [
         (
             radius_text(row.threshold),
             f"{share_text(row.share)} ({interval_text(row.share_interval)})",
@@ -115,7 +115,7 @@ def _threshold_text(calibration: Calibration) -> str:
     return "\n".join(
         [
             f"Split '{split}': {images:,} image(s), with 95% intervals",
-            *("{:<14}{:<26}{:<26}{}".format(*row) for row in rows),
+            table(("Radius above", "Answered", "Right among those", "Guaranteed"), rows),
             f"Guarantees hold together with {CONFIDENCE:.0%} confidence, for new images drawn as these were,",
             "if the model was not trained on these",
         ]

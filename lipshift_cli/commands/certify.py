@@ -37,10 +37,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int:
     from timm_lipshift.audit import Certification, write_certificate
-    from timm_lipshift.audit.abstention import NoveltyScore
-    from timm_lipshift.audit.certification import check_output
     from timm_lipshift.audit.figures import allowance_text
+    from timm_lipshift.audit.policy import Policy
     from timm_lipshift.audit.records import ImageRecord
+    from timm_lipshift.audit.writing import check_output
     from timm_lipshift.networks.sources import named_by_user
     from timm_lipshift.utils.terminal import printable
 
@@ -55,18 +55,19 @@ def run(args: Namespace) -> int:
     )
     header, listed = certification.header, list[tuple[ImageRecord, str]]()
     rule = _rule_of(certification)
-    novelty = NoveltyScore(rule.novelty, certification.inputs.size) if rule and rule.novelty else None
+    policy = Policy(certification.inputs.size, 0, False, rule)
     reasons = Counter[str]()
 
     def images() -> Iterator[ImageRecord]:
         is_few = len(certification.inputs) <= _MOST_LISTED
-        for image, pixels in certification.with_pixels():
-            reason = _UNCLEAR if rule and image.radius <= rule.threshold else ""
-            reason = _UNFAMILIAR if novelty and novelty(pixels[None]) > 1 else reason
-            reasons[reason] += 1
-            if is_few:
-                listed.append((image, reason))
-            yield image
+        for batch in certification.batches():
+            decision = policy(batch.pixels, *batch.radii())
+            for image, abstained, unfamiliar in zip(batch.images, *decision, strict=True):
+                reason = _UNFAMILIAR if unfamiliar else _UNCLEAR if rule and abstained else ""
+                reasons[reason] += 1
+                if is_few:
+                    listed.append((image, reason))
+                yield image
 
     if args.output:
         write_certificate(certification, args.output, images(), args.overwrite)
@@ -103,7 +104,7 @@ def run(args: Namespace) -> int:
 
 def _rule_of(certification: Certification) -> Abstention | None:
     """No certificate depends on it, so one that cannot be used stops nothing."""
-    from timm_lipshift.audit.abstention import stored_abstention
+    from timm_lipshift.audit.rules import stored_abstention
     from timm_lipshift.errors import InputError
 
     try:

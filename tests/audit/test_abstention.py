@@ -13,7 +13,7 @@ from tiny_runs import tiny
 from lipshift_cli import main
 from timm_lipshift import InputError
 from timm_lipshift.audit import Calibration, Predictor
-from timm_lipshift.audit.calibration import row_for, threshold_table
+from timm_lipshift.audit.thresholds import row_for, threshold_table
 from timm_lipshift.errors import CheckFailedError
 from timm_lipshift.hub import export_model
 

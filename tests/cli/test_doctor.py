@@ -9,7 +9,7 @@ from packaging.requirements import Requirement
 
 from lipshift_cli import main
 from timm_lipshift import Certificate, doctor
-from timm_lipshift.doctor import ShippedModel, ShortRun
+from timm_lipshift.doctor import ShippedModel, ShortRun, machine, runs, shipped
 from timm_lipshift.errors import CheckFailedError
 from timm_lipshift.models import base
 from timm_lipshift.training import checkpoint
@@ -64,7 +64,7 @@ def test_failures_are_named_and_stop_no_other_check(monkeypatch, capsys):
     def crash(*_, **__):
         raise RuntimeError("no kernel\nimage")
 
-    monkeypatch.setattr(doctor, "train", crash)
+    monkeypatch.setattr(runs, "train", crash)
     monkeypatch.setattr(doctor, "_MODELS", ["lipshiftv2_nano.cifar10"])
     assert main(["doctor"]) == 1
     out, err = capsys.readouterr()
@@ -82,16 +82,16 @@ def test_a_bad_setting_or_a_launcher_is_bad_input(monkeypatch, capsys):
 
 
 def test_an_old_version_fails_but_a_vendors_build_does_not(monkeypatch):
-    monkeypatch.setattr(doctor, "requirements", lambda: [Requirement("torch>=2.9"), Requirement("absent")])
-    monkeypatch.setattr(doctor, "installed_version", {"torch": "2.9.0a0+vendor"}.get)
+    monkeypatch.setattr(machine, "requirements", lambda: [Requirement("torch>=2.9"), Requirement("absent")])
+    monkeypatch.setattr(machine, "installed_version", {"torch": "2.9.0a0+vendor"}.get)
     assert doctor.check_versions().endswith("Not installed: absent")
-    monkeypatch.setattr(doctor, "installed_version", {"torch": "2.8.0"}.get)
+    monkeypatch.setattr(machine, "installed_version", {"torch": "2.8.0"}.get)
     with pytest.raises(CheckFailedError, match=r"torch is 2\.8\.0, and must be >=2\.9"):
         doctor.check_versions()
 
 
 def test_a_gpu_that_torch_cannot_use_fails_unless_it_was_hidden(monkeypatch):
-    monkeypatch.setattr(doctor, "_gpu_of_the_driver", lambda: "Some Card")
+    monkeypatch.setattr(machine, "_gpu_of_the_driver", lambda: "Some Card")
     for name in ("ACCELERATE_USE_CPU", "CUDA_VISIBLE_DEVICES"):
         monkeypatch.delenv(name, raising=False)
     with pytest.raises(CheckFailedError, match="nvidia-smi lists Some Card"):
@@ -140,11 +140,11 @@ def test_resume_fails_if_the_optimisers_state_is_lost(tmp_path, monkeypatch, on_
 
 def test_only_a_device_may_drift_and_only_a_little():
     weights, device = torch.ones(4, dtype=torch.float64), torch.device("cuda")
-    assert "bit-identical" in doctor.compare(weights, weights, device)
-    assert "by up to 1.0e-06" in doctor.compare(weights, weights + 1e-6, device)
+    assert "bit-identical" in runs.compare(weights, weights, device)
+    assert "by up to 1.0e-06" in runs.compare(weights, weights + 1e-6, device)
     for change, where in [(1e-6, CPU), (0.5, device), (torch.nan, device)]:
         with pytest.raises(CheckFailedError, match="weights differ"):
-            doctor.compare(weights, weights + change, where)
+            runs.compare(weights, weights + change, where)
 
 
 @pytest.mark.parametrize(
@@ -162,9 +162,9 @@ def test_wrong_certificates_fail(nano, monkeypatch, change, message):
 
 
 def test_logits_as_coarse_as_tf32_fail(nano, monkeypatch):
-    logits = doctor._logits
+    logits = shipped._logits
     monkeypatch.setattr(
-        doctor,
+        shipped,
         "_logits",
         lambda model, x, exact: logits(model, x if exact else x.half().float(), exact),
     )
@@ -190,6 +190,6 @@ def test_the_attack_fails_on_a_false_radius_or_without_gradients(nano, monkeypat
     ):
         ShippedModel(nano.name, CPU).check_attack()
     for name in ("pgd_l2", "minimum_norm_l2"):
-        monkeypatch.setattr(doctor, name, lambda model, x, *_: x)
+        monkeypatch.setattr(shipped, name, lambda model, x, *_: x)
     with pytest.raises(CheckFailedError, match="changed no label"):
         nano.check_attack()

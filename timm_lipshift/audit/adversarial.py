@@ -65,9 +65,9 @@ def minimum_norm_l2(model: nn.Module, x: Tensor, labels: Tensor, steps: int = 50
 
             # Until a label is lost, aim just past the linearised boundary. Then close in on the true one.
             pace = 0.01 + (1 + math.cos(math.pi * step / steps)) / 2
-            reach = (distance + margin / slope).clamp_max(math.sqrt(x[0].numel())) * 1.02 + 1e-6
+            beyond = (distance + margin / slope).clamp_max(math.sqrt(x[0].numel())) * 1.02 + 1e-6
             closing = torch.minimum(budget, best) * (1 + 0.05 * pace * margin.sign())
-            budget = torch.where(best.isinf(), reach, closing)
+            budget = torch.where(best.isinf(), beyond, closing)
             change = candidate - x - pace * budget * gradient / slope
             candidate = (x + change * (budget / _norms(change))).clamp(0, 1)
     return nearest

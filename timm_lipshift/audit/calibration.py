@@ -1,109 +1,23 @@
 """Measure, on held-out images, what a rule for abstaining would do, and choose one."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 import torch
-from scipy.special import betaincinv
 from torch import Tensor
 
 from ..data.readers.listing import UNSPLIT
 from ..data.splits import HELD_OUT
-from ..errors import CheckFailedError, InputError
+from ..errors import InputError
 from ..models import CertifiedModel
-from .abstention import (
-    FEWEST_IMAGES,
-    Abstention,
-    Description,
-    NoveltyCheck,
-    NoveltyScore,
-    fit_check,
-    model_digest,
-    unrelated_crops,
-)
 from .certification import Certification
-from .figures import share_text
 from .inputs import Inputs
-from .metrics import confidence_interval
-
-# What abstaining below a radius buys, and a threshold whose accuracy is guaranteed.
-
-CONFIDENCE = 0.95
-_SHARES = (0.95, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1, 0.05)
-# Each row, with those for 0 and eps, takes an equal part of the risk. So any may be picked after seeing all.
-_RISK = (1 - CONFIDENCE) / (len(_SHARES) + 2)
-
-
-class ThresholdRow(NamedTuple):
-    """Of so many `images`, those `answered` have a radius above `threshold`."""
-
-    threshold: float
-    images: int
-    answered: int
-    right: int
-
-    @property
-    def share(self) -> float:
-        return self.answered / self.images
-
-    @property
-    def share_interval(self) -> list[float]:
-        return confidence_interval(self.answered, self.images)
-
-    @property
-    def accuracy(self) -> float:
-        return self.right / self.answered
-
-    @property
-    def accuracy_interval(self) -> list[float]:
-        return confidence_interval(self.right, self.answered)
-
-    @property
-    def guaranteed(self) -> float:
-        """A lower limit on the accuracy of future answers. With `CONFIDENCE`, all rows' hold at once."""
-        return float(betaincinv(self.right, self.answered - self.right + 1, _RISK)) if self.right else 0.0
-
-
-def threshold_table(radii: Sequence[float], right: Sequence[bool], eps: float) -> list[ThresholdRow]:
-    """Give a row for 0, for `eps`, and for radii at fixed ranks.
-
-    No label enters a threshold, so the images above it are a fair sample of all images above it.
-    """
-    ranked = sorted(radii, reverse=True)
-    thresholds = {0.0, eps, *(ranked[int(share * len(ranked))] for share in _SHARES)}
-    rows = (row_at(threshold, radii, right) for threshold in sorted(thresholds))
-    return [row for row in rows if row.answered]
-
-
-def row_at(threshold: float, radii: Sequence[float], right: Sequence[bool]) -> ThresholdRow:
-    answered = np.array(radii) > threshold
-    return ThresholdRow(threshold, len(radii), int(answered.sum()), int(np.array(right)[answered].sum()))
-
-
-def row_for(target: float, table: Sequence[ThresholdRow]) -> ThresholdRow:
-    """Give the row that answers most while its accuracy is guaranteed to reach `target`."""
-    for row in table:
-        if row.guaranteed >= target:
-            return row
-    needed, best = math.ceil(math.log(_RISK) / math.log(target)), max([0, *(r.guaranteed for r in table)])
-    most = table[0].answered if table else 0
-    if most < needed:
-        cause = f"There are too few images: that takes {needed:,} answers with none wrong, and has {most:,}"
-    elif any(row.accuracy > target for row in table):
-        cause = "Some thresholds reach it on these images, but there are too few images to be sure"
-    else:
-        cause = "No threshold exceeds it on these images, so it takes a better model"
-    raise CheckFailedError(
-        f"An accuracy of {100 * target:g}% cannot be guaranteed. {cause}. "
-        f"The most that can is {share_text(best)}"
-    )
-
-
-# The pass over held-out images.
+from .novelty import FEWEST_IMAGES, Description, NoveltyCheck, Unfamiliar, fit_check, unrelated_crops
+from .rules import Abstention, model_digest
+from .thresholds import row_at, row_for, threshold_table
 
 _MOST_IMAGES = 6000
 _MOST_SHARED = 0.05  # public sets have a few duplicates
@@ -144,9 +58,9 @@ class Calibration:
         others = (item.pixels for item in self._open(unlike, "--unlike")) if unlike else None
 
         describe, images, descriptions = Description(inputs.size), [], []
-        for image, pixels in certification.with_pixels():
-            images.append(image)
-            descriptions.append(describe(pixels[None]))
+        for batch in certification.batches():
+            images += batch.images
+            descriptions.append(describe(batch.pixels))
         self.novelty: NoveltyCheck | None = None
         self.why_no_check = "the training images were not found. Name them with --like"
         if familiar is not None:
@@ -155,9 +69,9 @@ class Calibration:
             )
         flags, self.hits = [False] * len(images), Flagged(0, 0)
         if self.novelty:
-            score = NoveltyScore(self.novelty, inputs.size)
-            flags = (score.of(torch.cat(descriptions)) > 1).tolist()
-            self.hits = _count_flagged(score, others or unrelated_crops(inputs.size))
+            check = Unfamiliar(self.novelty, inputs.size)
+            flags = check.flags(torch.cat(descriptions)).tolist()
+            self.hits = _count_flagged(check, others or unrelated_crops(inputs.size))
         self.false_alarms = Flagged(sum(flags), len(images))
         self._radii = [0.0 if flag else image.radius for image, flag in zip(images, flags, strict=True)]
         self._right = [image.label == image.true_label for image in images]
@@ -213,8 +127,8 @@ def _require_held_out(certification: Certification, data: str | Path) -> None:
         raise InputError(f"Split '{samples.split}' holds training images. {_USE_OTHERS}")
 
 
-def _count_flagged(score: NoveltyScore, images: Iterable[Tensor]) -> Flagged:
-    stream, scores = iter(images), list[float]()
+def _count_flagged(check: Unfamiliar, images: Iterable[Tensor]) -> Flagged:
+    stream, flags = iter(images), list[bool]()
     while batch := list(islice(stream, 100)):
-        scores += score(torch.stack(batch)).tolist()
-    return Flagged(sum(value > 1 for value in scores), len(scores))
+        flags += check(torch.stack(batch)).tolist()
+    return Flagged(sum(flags), len(flags))

@@ -16,13 +16,14 @@ from ..data.pixels import Scale
 from ..errors import InputError
 from ..models import CertifiedModel, class_names, weights_digest
 from ..models.value_range import ValueRange
-from .abstention import NoveltyScore, stored_abstention
 from .certification import claimed_radius, private_model
 from .figures import allowance_text
 from .inputs import ImageMap, float32_allowance, map_between
 from .metrics import batch_size_for
+from .policy import Policy
 from .records import counted_radius
 from .results import default_eps, run_of
+from .rules import stored_abstention
 
 
 class Answer(NamedTuple):
@@ -75,7 +76,7 @@ class Predictor:
         if eps is None:
             eps = rule.eps if rule else default_eps(run_of(source, weights_digest(self.model)))
         self.eps, self.original_pixels, self.exact = float(eps), original_pixels, exact
-        self.novelty = NoveltyScore(rule.novelty, self.size) if rule and rule.novelty else None
+        self.policy = Policy(self.size, self.eps, original_pixels, rule)
         self.model.certify(torch.zeros(self.size), exact=exact)  # so that a refusal comes now
 
     @overload
@@ -95,27 +96,28 @@ class Predictor:
             if scale.clipped:
                 warnings.warn(scale.clipped, stacklevel=3)
             maps, pixels = [image_map for image_map, _ in batch], torch.stack([x for _, x in batch])
-            labels, radii, _ = self.model.certify(pixels, exact=self.exact)
-            unfamiliar = (self.novelty(pixels) > 1).tolist() if self.novelty else [False] * len(batch)
-            yield from map(self._answer, labels.tolist(), radii.tolist(), unfamiliar, maps)
+            yield from self._answer_batch(maps, pixels)
 
     def _resized(self, pixels: Tensor) -> tuple[ImageMap, Tensor]:
         image_map = map_between(tuple(pixels.shape), self.size)
         return image_map, image_map(pixels)
 
-    def _answer(self, label: int, proven: float, unfamiliar: bool, image_map: ImageMap) -> Answer:
-        radius = claimed_radius(proven if self.exact else proven - float32_allowance(self.size))
-        original_radius = image_map.original_radius(radius)
-        certified = counted_radius(radius, original_radius, self.original_pixels) > self.eps
-        is_clear = radius > self.abstention.threshold if self.abstention else certified
-        return Answer(
-            name=self.classes[label] if radius else None,
-            label=label if radius else None,
-            radius=radius,
-            original_radius=original_radius,
-            certified=certified,
-            abstained=unfamiliar or not is_clear,
-            unfamiliar=unfamiliar,
-            size=image_map.original,
-            value_range=self.model.value_range,
-        )
+    def _answer_batch(self, maps: list[ImageMap], pixels: Tensor) -> Iterator[Answer]:
+        labels, proven, _ = self.model.certify(pixels, exact=self.exact)
+        allowance = 0.0 if self.exact else float32_allowance(self.size)
+        radii = [claimed_radius(radius - allowance) for radius in proven.tolist()]
+        original_radii = list(map(ImageMap.original_radius, maps, radii))
+        decision = self.policy(pixels, *proven.new_tensor([radii, original_radii]))
+        for index, label in enumerate(labels.tolist()):
+            radius, original_radius = radii[index], original_radii[index]
+            yield Answer(
+                name=self.classes[label] if radius else None,
+                label=label if radius else None,
+                radius=radius,
+                original_radius=original_radius,
+                certified=counted_radius(radius, original_radius, self.original_pixels) > self.eps,
+                abstained=bool(decision.abstained[index]),
+                unfamiliar=bool(decision.unfamiliar[index]),
+                size=maps[index].original,
+                value_range=self.model.value_range,
+            )

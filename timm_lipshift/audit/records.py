@@ -5,15 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    JsonValue,
-    SerializerFunctionWrapHandler,
-    ValidationError,
-    model_serializer,
-)
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError
+from torch import Tensor
 
 from ..errors import InputError
 from ..models.value_range import ValueRange, range_text, unit_text
@@ -27,11 +20,13 @@ IN_MEMORY = "(in memory)"
 Interval = Annotated[list[float], Field(min_length=2, max_length=2)]
 
 
-def counted_radius(radius: float, original_radius: float, original_pixels: bool | None = False) -> float:
-    """Give the radius that is compared with `eps`. None stands for a stored file that names no rule."""
+def counted_radius(radius: Any, original_radius: Any, original_pixels: bool | None = False) -> Any:
+    """Give the radius, or radii, to compare with `eps`. None stands for a stored file that names no rule."""
     if original_pixels is None:
         return radius
-    return original_radius if original_pixels else min(radius, original_radius)
+    if original_pixels:
+        return original_radius
+    return radius.minimum(original_radius) if isinstance(radius, Tensor) else min(radius, original_radius)
 
 
 class Record(BaseModel):
@@ -68,10 +63,6 @@ class ThreatModel(Record):
     def unit(self) -> str:
         """A sentence on what radii are measured in, unless that is plain pixels."""
         return unit_text((self.value_range[0], self.value_range[1])) if self.value_range else ""
-
-    @model_serializer(mode="wrap")
-    def _without_unset_keys(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        return {key: value for key, value in dump(self).items() if value is not None}
 
 
 class ModelRecord(Record):
@@ -123,10 +114,6 @@ class DataRecord(Record):
         return self.model_copy(
             update={"source": places.data(self.source), "labels": places.labels(self.labels)}
         )
-
-    @model_serializer(mode="wrap")
-    def _without_unset_keys(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        return {key: value for key, value in dump(self).items() if key not in ("labels", "seen") or value}
 
 
 class AtRadius(Record):

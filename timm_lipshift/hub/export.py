@@ -17,7 +17,7 @@ from timm.models import resolve_pretrained_cfg
 from timm.models._hub import save_for_hf
 from torch import nn
 
-from ..audit.abstention import CONFIG_KEY, Abstention, stored_abstention
+from ..audit.rules import CONFIG_KEY, Abstention, stored_abstention
 from ..audit.seen import SEEN_FILE, Seen, seen_by
 from ..errors import InputError
 from ..models import CertifiedModel, class_names, weights_digest

@@ -1,6 +1,7 @@
 """The Hub refuses a card whose `license` is not on its list, which its documentation gives."""
 
 import re
+from typing import Any
 
 # One that the Hub has added since is still named, under `other`.
 _LISTED = """
@@ -14,7 +15,7 @@ odc-by ofl-1.1 openrail openrail++ osl-3.0 other pddl postgresql unknown unlicen
 """
 
 
-def licence_metadata(licence: str) -> dict[str, str]:
+def licence_metadata(licence: str) -> dict[str, Any]:
     if licence in _LISTED.split():
         return {"license": licence}
     name = "-".join(re.findall(r"[a-z0-9.]+", licence))

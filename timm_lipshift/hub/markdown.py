@@ -4,6 +4,8 @@ import json
 import re
 from collections.abc import Sequence
 
+from tabulate import tabulate
+
 # An underscore inside a word, and a colon before a space, mean nothing to Markdown.
 _MARKUP = re.compile(r"[\\`*\[\]<>&|#~$@{}]|(?<![^\W_])_|_(?![^\W_])|:(?! )")
 _WIDTH = 100
@@ -33,4 +35,4 @@ def json_list(names: Sequence[str]) -> str:
 
 def table(header: Sequence[str], *rows: Sequence[str]) -> str:
     """The cells must be escaped already."""
-    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
+    return tabulate(rows, header, "github", disable_numparse=True)

@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..audit import ImageMap, Predictor
-from ..audit.abstention import stored_abstention
 from ..audit.certification import ABSOLUTE_SLACK, private_model
+from ..audit.rules import stored_abstention
 from ..bounds import certified_radius
 from ..data.decoding import read_original
 from ..data.pixels import Scale
@@ -28,7 +28,6 @@ from .onnx_graph import (
     SLACK,
     build_graph,
     build_original_graph,
-    deciding_radii,
     original_size,
 )
 
@@ -136,11 +135,7 @@ def check_original_onnx(file: Path, predictor: Predictor, size: tuple[int, int, 
     label, radius, original_radius, abstained, unfamiliar = _run(
         file, ORIGINAL_INPUT, ORIGINAL_OUTPUTS, batches
     )
-    answers, image_map, scale = (
-        predictor(list(images)),
-        ImageMap(size, predictor.size),
-        Scale(predictor.model.value_range),
-    )
+    image_map, scale = ImageMap(size, predictor.size), Scale(predictor.model.value_range)
     pixels = torch.stack([image_map(read_original(image, "An image", scale)) for image in images])
     true_label, true_radius, _ = predictor.model.certify(pixels, exact=predictor.exact or None)
     _require((label == true_label) | ((radius == 0) & (true_radius == 0)), "labels differ")
@@ -151,14 +146,9 @@ def check_original_onnx(file: Path, predictor: Predictor, size: tuple[int, int, 
     mapped = radius.new_tensor([image_map.original_radius(value) for value in radius.tolist()])
     _require((original_radius <= mapped) & original_radius.isclose(mapped), "original radii differ")
 
-    _require(
-        unfamiliar == torch.tensor([answer.unfamiliar for answer in answers]), "unfamiliar images differ"
-    )
-    rule = predictor.abstention
-    radii = {"radius": radius, "original_radius": original_radius}
-    least = torch.stack([radii[name] for name in deciding_radii(predictor)]).amin(0)
-    unclear = least <= (rule.threshold if rule else predictor.eps)
-    _require(abstained == (unfamiliar | unclear), "abstentions differ")
+    decision = predictor.policy(pixels, radius, original_radius)
+    _require(unfamiliar == decision.unfamiliar, "unfamiliar images differ")
+    _require(abstained == decision.abstained, "abstentions differ")
     return OnnxCheck(size, count, math.nan, radius_error)
 
 

@@ -155,21 +155,13 @@ def original_size(size: Sequence[int], predictor: Predictor) -> tuple[int, int, 
     return (size[2] if len(size) == 3 else predictor.size[0], size[0], size[1])
 
 
-def deciding_radii(predictor: Predictor) -> tuple[str, ...]:
-    """Name the radii that must all exceed the threshold for an image to be answered."""
-    if predictor.abstention:
-        return ("radius",)
-    return ("original_radius",) if predictor.original_pixels else ("radius", "original_radius")
-
-
 class FromOriginals(nn.Module):
     """Wraps `certifying`, which maps pixels to logits, labels and radii."""
 
     def __init__(self, certifying: nn.Module, predictor: Predictor, size: Sequence[int]) -> None:
         super().__init__()
-        image_map, rule = ImageMap(size, predictor.size), predictor.abstention
-        self.certifying, self.novelty = certifying, predictor.novelty
-        self.goes_by = deciding_radii(predictor)
+        image_map = ImageMap(size, predictor.size)
+        self.certifying, self.policy = certifying, deepcopy(predictor.policy)
         low, high = predictor.model.value_range or (0, 255)
         constants = {
             "rows": image_map.rows,
@@ -180,7 +172,6 @@ class FromOriginals(nn.Module):
             "claim": ABSOLUTE_SLACK,
             "resize_error": 2 * image_map.error,
             "shrink": (1 - gamma(16)) / image_map.gain,
-            "threshold": rule.threshold if rule else predictor.eps,
         }
         # As tensors, so that the exporter keeps every digit.
         for name, value in constants.items():
@@ -195,7 +186,4 @@ class FromOriginals(nn.Module):
         _, label, radius = self.certifying(pixels.clamp(0, 1))  # the resize can overshoot by rounding
         radius = (radius - c["claim"]).clamp_min(0)
         original_radius = (radius - c["resize_error"]).clamp_min(0) * c["shrink"]
-        unfamiliar = self.novelty(pixels) > 1 if self.novelty else radius < 0
-        radii = {"radius": radius, "original_radius": original_radius}
-        is_clear = torch.stack([radii[name] > c["threshold"] for name in self.goes_by]).all(0)
-        return label, radius, original_radius, unfamiliar | ~is_clear, unfamiliar
+        return label, radius, original_radius, *self.policy(pixels, radius, original_radius)

@@ -12,7 +12,7 @@ from huggingface_hub.utils import validate_repo_id
 from safetensors.torch import load_file
 
 from .. import __version__
-from ..audit.abstention import stored_abstention
+from ..audit.rules import stored_abstention
 from ..audit.seen import SEEN_FILE
 from ..errors import CheckFailedError, InputError
 from ..models import CertifiedModel, class_names, open_model, timm_name, weights_digest

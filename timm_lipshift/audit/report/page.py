@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 from jinja2 import Environment, StrictUndefined
 
-from ..certification import replacing, require_replaceable
 from ..figures import allowance_text, bound_text, interval_text, radius_text, share_text
+from ..files import replacing, require_replaceable
 from .subjects import Subject, load_subject
 
 _OPENING = '<!doctype html>\n<html lang="en" data-generator="timm_lipshift">'

@@ -23,15 +23,15 @@ from ...errors import CertificationError, InputError
 from ...models import CertifiedModel, weights_digest
 from ...models.pixels import converted
 from ...networks.sources import open_stored
-from ..abstention import rule_text, stored_abstention
 from ..adversarial import minimum_norm_l2
-from ..calibration import ThresholdRow, threshold_table
 from ..certification import Certification
 from ..inputs import map_between
 from ..metrics import Tally, count_weaker_in_their_files, resize_caveat, vra
 from ..records import CertificateFile, ImageRecord, LayerRecord, read_certificate
 from ..results import RunResults, read_run, run_of
+from ..rules import rule_text, stored_abstention
 from ..seen import Seen, included_text, left_out_text, seen_by, unchecked_text
+from ..thresholds import ThresholdRow, threshold_table
 from ..verification import model_source
 
 _SHOWN = 8
