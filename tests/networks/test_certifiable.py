@@ -53,7 +53,7 @@ def swallowing(x):
         (nn.LayerNorm(4), r"'native_layer_norm' in 1 \(LayerNorm\)"),
         (nn.GroupNorm(2, 4), "native_group_norm"),
         (nn.BatchNorm2d(4, track_running_stats=False), "running statistics"),
-        (nn.Softmax(1), "_softmax"),
+        (nn.Softmax(0), "batch's dimension"),
         (nn.Softplus(), "softplus"),
         (nn.ConvTranspose2d(4, 4, 1), "transposed"),
         (nn.LPPool2d(3, 1), "'pow'"),

@@ -47,22 +47,22 @@ def test_random_graphs_hold_against_jacobians_attacks_and_their_own_rounding(see
 
     label, radius, _ = wide.certify(x.double(), exact=True)
     assert label.equal(wide(x.double()).argmax(1))
-    change, reach = torch.zeros_like(x.double()), radius.clamp_max(1e3).view(-1, 1, 1, 1)
+    change, length = torch.zeros_like(x.double()), radius.clamp_max(1e3).view(-1, 1, 1, 1)
     for _ in range(5):
         logits = wide(x + change.requires_grad_())
         assert (logits.argmax(1) == label)[radius > 0].all()
         rival = logits.scatter(1, label[:, None], -math.inf).amax(1) - logits.gather(1, label[:, None])[:, 0]
         step = F.normalize(torch.autograd.grad(rival.sum(), change)[0], dim=(1, 2, 3))
-        change = F.normalize(change.detach() + reach * step, dim=(1, 2, 3)) * reach * (1 - 1e-12)
+        change = F.normalize(change.detach() + length * step, dim=(1, 2, 3)) * length * (1 - 1e-12)
 
     net.float()
     assert all((model.certify(x, exact=exact).radius <= radius).all() for exact in (None, False))
     proof, results, truths = model._proof(), {}, {}
     proof.graph.run(x, visit=results.__setitem__)
     proof.graph.run(x.double(), proof._wide_constants(x.device), truths.__setitem__)
-    steps = proof._steps
+    steps = proof.steps
     norms = {step: results[node].reshape(4, -1).double().norm(dim=1) for node, step in steps.step_of.items()}
-    errors = rounding_errors(steps.steps, steps.reaches, norms, torch.zeros(4).double(), False).total
+    errors = rounding_errors(steps.steps, steps.bounds, norms, torch.zeros(4).double(), False).total
     for node, step in steps.step_of.items():
         assert ((results[node] - truths[node]).reshape(4, -1).norm(dim=1) <= errors[step].base).all()
 
@@ -125,7 +125,7 @@ def test_max_pooling_counts_the_windows_that_share_a_peak(kernel, stride, dilati
 @pytest.mark.parametrize("make", ACTIVATIONS)
 def test_activations_keep_to_their_slopes(make):
     layer = make().double()
-    steps = certifiable(nn.Sequential(nn.Flatten(), layer), (1, 1, 2))._proof()._steps
+    steps = certifiable(nn.Sequential(nn.Flatten(), layer), (1, 1, 2))._proof().steps
     ((low, high),), x = steps.slopes.values(), torch.linspace(-25, 25, 50001, dtype=torch.float64)
     slopes = layer(x).diff() / x.diff()
     assert low - 1e-9 <= slopes.min() and slopes.max() <= high + 1e-9

@@ -30,23 +30,30 @@ def counted_roundings(entries: int, count: int, gain: float, offset: float = 0.0
     return Rounding.of(entries, gain, offset, biased=count), WorstCase(count, gain, offset)
 
 
-def curve_roundings(entries: int, gain: float, height: float = 1.0) -> Roundings:
+def curve_roundings(entries: int, gain: float, height: float = 1.0, more: int = 0) -> Roundings:
     """Model a function from a maths library, whose error is a multiple of `gain * |x| + height`.
 
     The exact path assumes a multiple of 2^-41, which is some thousand times what such libraries reach.
+    `more` counts the roundings of any arithmetic around it.
     """
     offset = height * math.sqrt(entries)
-    return Rounding.of(entries, gain, offset, biased=14), WorstCase(4096, gain, offset)
+    return Rounding.of(entries, gain, offset, biased=14 + more), WorstCase(4096 + more, gain, offset)
 
 
-def root_roundings(entries: int, count: int, gain: float, swell: float) -> Roundings:
-    """Model the root of a weighted sum of squares, where no value exceeds `swell` times the largest square.
+def softmax_roundings(entries: int, terms: int, is_log: bool) -> Roundings:
+    """Model a softmax over so many terms. It takes off their maximum first, and then sums exponentials."""
+    gain, height = (2 + 2 * math.sqrt(terms), 1 + math.log(terms)) if is_log else (1.0, 1.0)
+    return curve_roundings(entries, gain, height, terms)
+
+
+def root_roundings(entries: int, count: int, gain: float, peak: float) -> Roundings:
+    """Model the root of a weighted sum of squares, where no value exceeds `peak` times the largest square.
 
     Nothing cancels, so the error is relative, but for the root of what underflow takes from the sum.
     """
     model, worst_case = counted_roundings(entries, count, gain)
-    lost = math.sqrt(entries * count * swell) * 2.0**-63
-    return Rounding(gain, 0.0, model.slope, model.floor + lost, 2.0**60 * math.sqrt(swell)), worst_case
+    lost = math.sqrt(entries * count * peak) * 2.0**-63
+    return Rounding(gain, 0.0, model.slope, model.floor + lost, 2.0**60 * math.sqrt(peak)), worst_case
 
 
 def largest_sums(pool: Callable[[Tensor], Tensor], shape: Sequence[int]) -> tuple[float, float]:

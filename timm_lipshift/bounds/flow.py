@@ -16,7 +16,7 @@ from .worst_case import WorstCase
 Edge = tuple[int, float]
 """An earlier step, and a gain."""
 
-_LEAST_REACH = 2.0**-800  # so that nothing that is derived from a reach underflows
+_LEAST_BOUND = 2.0**-800  # so that nothing that is derived from a bound underflows
 
 
 @dataclass(frozen=True)
@@ -49,11 +49,11 @@ class Step:
         return math.hypot(*parts)
 
 
-def next_reach(step: Step, reaches: Sequence[float]) -> float:
+def next_bound(step: Step, bounds: Sequence[float]) -> float:
     """Bound a step's Lipschitz constant from the input, given those of the steps before it."""
     if len(step.sources) == 1 and step.sources[0][1] == 1:
-        return reaches[step.sources[0][0]]
-    return max(step.joined(reaches) * (1 + gamma(len(step.sources) + 4)), _LEAST_REACH)
+        return bounds[step.sources[0][0]]
+    return max(step.joined(bounds) * (1 + gamma(len(step.sources) + 4)), _LEAST_BOUND)
 
 
 def bottlenecks(steps: Sequence[Step], last: int) -> list[int]:
@@ -84,12 +84,13 @@ class Errors(NamedTuple):
 
 
 def rounding_errors(
-    steps: Sequence[Step], reaches: Sequence[float], norms: Mapping[int, Tensor], start: Tensor, exact: Exact
+    steps: Sequence[Step], bounds: Sequence[float], norms: Mapping[int, Tensor], start: Tensor, exact: Exact
 ) -> Errors:
     """Bound the errors of a pass, from the computed `norms` of each image's steps and the input's own error.
 
+    `bounds` holds each step's Lipschitz bound from the input.
     If a tensor has norm s and error e on the image, then at distance r its computed norm is at most
-    `s + 2 * e + (reach + growth) * r`. Sources' errors pass through the gains as any change does; side by
+    `s + 2 * e + (bound + growth) * r`. Sources' errors pass through the gains as any change does; side by
     side, Minkowski's inequality parts base from growth. The spare half of `gamma` covers the rounding here.
     """
     zero = torch.zeros_like(start)
@@ -100,7 +101,7 @@ def rounding_errors(
         if step.reads:
             rounding = allowance_for(exact, step.rounding, step.worst_case)
             size = sum((norms[read] + 2 * bases[read] for read in step.reads), zero)
-            rate = sum(reaches[read] + growths[read] for read in step.reads)
+            rate = sum(bounds[read] + growths[read] for read in step.reads)
             error = Error(rounding.slope * size + rounding.floor, rounding.slope * rate)
             room = room.minimum(((rounding.ceiling - size.clamp_min(1)) / rate).nan_to_num(0))
         own.append(error)

@@ -1,7 +1,8 @@
 """Bounds on a chain of linear maps and activations as a whole, which beat the product of their norms.
 
-An activation whose slopes lie in [m - w, m + w] changes by m times its input's change, plus a rest that is at
-most w times as long. The first part is linear, so the maps on both sides of it fuse (Combettes and Pesquet).
+An activation whose slopes lie in [m - w, m + w] changes by m times its input's change, plus a remainder that
+is at most w times as long. The first part is linear, so the maps on both sides of it fuse (Combettes and
+Pesquet).
 """
 
 import math
@@ -41,19 +42,19 @@ class Slopes(NamedTuple):
 
 
 class Link(NamedTuple):
-    """A map whose change is M times its input's, plus a rest of at most `spread` times that one's length."""
+    """A map that changes by M times its input's change d, plus a remainder of at most `spread * |d|`."""
 
     pull: Callable[[Tensor], Tensor]
     """Takes rows A, [N, outputs], to A M, [N, inputs]."""
     error: float
     """Bounds the rounding of `pull`, per unit of A's Frobenius norm."""
     spread: float
-    reach: float
+    lipschitz: float
     """A Lipschitz bound on its input."""
 
     @classmethod
-    def of_activation(cls, slopes: Slopes, reach: float) -> "Link":
-        return cls(lambda rows: rows * slopes.middle, gamma(1) * slopes.gain, slopes.spread, reach)
+    def of_activation(cls, slopes: Slopes, lipschitz: float) -> "Link":
+        return cls(lambda rows: rows * slopes.middle, gamma(1) * slopes.gain, slopes.spread, lipschitz)
 
 
 class Ellipsoid(NamedTuple):
@@ -63,24 +64,26 @@ class Ellipsoid(NamedTuple):
     slack: float
 
 
-def ellipsoid_of(matrix: Enclosure, reach: float, links: Sequence[Link], typical: Tensor) -> Ellipsoid | None:
-    """Bound z = W h, where h has this `reach` and comes from `links`, the last one first.
+def ellipsoid_of(
+    matrix: Enclosure, lipschitz: float, links: Sequence[Link], typical: Tensor
+) -> Ellipsoid | None:
+    """Bound z = W h, where `lipschitz` bounds h, which comes from `links`, the last one first.
 
     Walking back leaves a sum of terms `c_k |v B_k|`. By Cauchy-Schwarz that is at most `|v F|`, where F holds
     each `c_k B_k / sqrt(p_k)` side by side and the shares p sum to 1.
     None means that the figures left float64's range.
     The shares are chosen to suit the vectors v in the rows of `typical`, which no proof depends on.
     """
-    rows, slack, terms = matrix.value, matrix.error_norm() * reach, []
+    rows, slack, terms = matrix.value, matrix.error_norm() * lipschitz, []
     for link in links:
-        reach = link.reach
+        lipschitz = link.lipschitz
         if link.spread:
-            terms.append((rows, link.spread * reach))
-        slack += (link.error * frobenius_up(rows) + _UNDERFLOW) * reach
+            terms.append((rows, link.spread * lipschitz))
+        slack += (link.error * frobenius_up(rows) + _UNDERFLOW) * lipschitz
         rows = link.pull(rows)
         if not rows.abs().max() < 2.0**400:
             return None
-    terms.append((rows, reach))
+    terms.append((rows, lipschitz))
     if not 2.0**-400 < sum(frobenius_up(block) * weight for block, weight in terms) < 2.0**400:
         return None
     typical = rescaled(typical - typical.mean(0))[0]
@@ -93,9 +96,9 @@ def ellipsoid_of(matrix: Enclosure, reach: float, links: Sequence[Link], typical
 
 
 def ellipsoid_after(
-    inner: Ellipsoid, slopes: Slopes, matrix: Enclosure, reach: float, typical: Tensor
+    inner: Ellipsoid, slopes: Slopes, matrix: Enclosure, lipschitz: float, typical: Tensor
 ) -> Ellipsoid | None:
-    """Bound `W activation(z)` as ECLipsE does (Xu and Sivaranjani), where the activation has this `reach`.
+    """Bound `W activation(z)` as ECLipsE does (Xu and Sivaranjani). `lipschitz` bounds the activation.
 
     But for the slack, z changes by `R u` with |u| <= 1, and the activation by `m R u + r`, |r| <= w |R u|.
     For any D, G and t > 0, that is `[G, I / t] [D u; t r] + (m R - G D) u`, and the stacked vector is at most
@@ -124,7 +127,7 @@ def ellipsoid_after(
     # All that is left over is a vector in front of W, the rounding of `wide` too.
     left = (residual + rounding * length * (frobenius_up(g) + 1 / t)) * scale + slopes.gain * inner.slack
     wide = torch.cat([rows @ g, rows / t], 1) * (length * scale)
-    return _compressed(wide, left * frobenius_up(rows) + matrix.error_norm() * reach)
+    return _compressed(wide, left * frobenius_up(rows) + matrix.error_norm() * lipschitz)
 
 
 def _compressed(wide: Tensor, slack: float) -> Ellipsoid | None:
@@ -145,8 +148,8 @@ def margins_within(ellipsoid: Ellipsoid) -> Tensor:
     return (distances + 2 * ellipsoid.slack) * (1 + gamma(2))
 
 
-def margins_after(ellipsoid: Ellipsoid, slopes: Slopes, head: Enclosure, reach: float) -> Tensor:
-    """Bound each margin of `head @ activation(z)`, [K, K], where the activation's output has this `reach`.
+def margins_after(ellipsoid: Ellipsoid, slopes: Slopes, head: Enclosure, lipschitz: float) -> Tensor:
+    """Bound each margin of `head @ activation(z)`, [K, K]. `lipschitz` bounds the activation's output.
 
     A margin with row d changes as `(d * s) . z` does, for slopes `s = m + w u` with each |u| <= 1. And
     `(d * s) R = [1, u] M`, where M has the row `m d R` above the rows `w d_i R_i`. For any y > 0, that is
@@ -163,9 +166,11 @@ def margins_after(ellipsoid: Ellipsoid, slopes: Slopes, head: Enclosure, reach: 
         y = _proposed_lengths(value)[:, None]
         norm = matrix_norm(Enclosure(value / y, magnitude / y, len(row) + 4)) + 2.0**-500
         length = frobenius_up(row) * row_scale
-        rest = ellipsoid.slack * slopes.gain * length + (gamma(1) * length + 2 * head.error_norm()) * reach
+        remainder = (
+            ellipsoid.slack * slopes.gain * length + (gamma(1) * length + 2 * head.error_norm()) * lipschitz
+        )
         table[i, j] = table[j, i] = round_up(
-            norm * frobenius_up(y) * row_scale * factor_scale + rest + _UNDERFLOW
+            norm * frobenius_up(y) * row_scale * factor_scale + remainder + _UNDERFLOW
         )
     return table
 

@@ -16,9 +16,9 @@ from torch import Tensor, nn
 
 from ..errors import InputError
 from ..proof.limits import require_affordable_size
-from .graph import call, kind_of, named_arguments
-from .operations import COPIES, KNOWN, RESHAPES, SPLITS, operation
-from .recording import name_place, place_name
+from .graph import call, kind_of, named_arguments, operation, place_name
+from .operations import COPIES, KNOWN, RESHAPES, SPLITS
+from .recording import name_place
 
 CLASSES_FILE = "classes.txt"
 
@@ -44,7 +44,7 @@ _OPERATIONS = {kind_of(op) for op in KNOWN | COPIES | RESHAPES | SPLITS} | {
         "square",
         "dropout",
     ),
-    *("feature_dropout", "lift_fresh_copy"),
+    *("feature_dropout", "lift_fresh_copy", "softmax", "log_softmax"),
     # For weights that the file works out.
     *(
         "t",
@@ -229,10 +229,10 @@ def _calls(nodes: list[dict[str, Any]], sizes: dict[str, list[int | None]], imag
 
 
 def _for_any_batch(asked: list[int | None], found: list[int | None]) -> list[int]:
-    rest = [known if side == -1 else side for side, known in zip(asked[1:], found[1:], strict=True)]
-    if None in rest:
+    sides = [known if side == -1 else side for side, known in zip(asked[1:], found[1:], strict=True)]
+    if None in sides:
         raise InputError("it moves the batch out of the first dimension")
-    return [-1, *rest]  # type: ignore[list-item]
+    return [-1, *sides]  # type: ignore[list-item]
 
 
 def _argument(argument: dict[str, Any]) -> Any:

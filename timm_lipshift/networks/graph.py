@@ -1,11 +1,13 @@
 """What a network computes for one image, as a list of ATen operations with constant weights."""
 
 import hashlib
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..errors import CertificationError
@@ -38,6 +40,11 @@ class Node:
     @property
     def kind(self) -> str:
         return kind_of(self.op) if self.op else "input"
+
+    @property
+    def size(self) -> int:
+        """Its entries for one image."""
+        return math.prod(self.shape)
 
     @property
     def inputs(self) -> list[int]:
@@ -84,6 +91,11 @@ class Graph:
                 found[used].append(index)
         return found
 
+    def before_reshapes(self, index: int) -> int:
+        while self.nodes[index].kind == "reshape":
+            index = self.nodes[index].inputs[0]
+        return index
+
     def has_form_of(self, other: "Graph") -> bool:
         """Say whether the two differ in the values of their constants at most."""
         own, theirs = ([(c.shape, c.dtype, c.device) for c in graph.constants] for graph in (self, other))
@@ -96,6 +108,21 @@ class Graph:
         """Give the SHA-256 of all but the constants."""
         form = [(str(node.op), sorted(node.args.items()), node.shape) for node in self.nodes]
         return hashlib.sha256(repr((form, self.output)).encode()).hexdigest()
+
+
+def operation(name: str) -> Any:
+    """Look up `relu`, `add.Tensor` or `aten.add.Tensor`."""
+    kind, _, overload = name.removeprefix("aten.").partition(".")
+    return getattr(getattr(torch.ops.aten, kind), overload or "default")
+
+
+def portable(op: Any) -> Any:
+    """Give what stands for a node's operation in a copy or a pickle, which an ATen operation cannot enter."""
+    return str(op) if isinstance(op, torch._ops.OpOverload) else op
+
+
+def restored(op: Any) -> Any:
+    return operation(op) if isinstance(op, str) else op
 
 
 def kind_of(op: Any) -> str:
@@ -128,6 +155,12 @@ def leaves(value: Any) -> Iterator[Any]:
             yield from leaves(item)
     else:
         yield value
+
+
+def place_name(path: str, kind: str) -> str:
+    """`path` starts at the model, whose `net` is the user's own."""
+    path = path.removeprefix("net.")
+    return f"{path} ({kind})" if path else ""
 
 
 def refusal(kind: str, place: str, reason: object) -> CertificationError:

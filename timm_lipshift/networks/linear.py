@@ -128,7 +128,7 @@ class Linear:
         carried = tuple((index, gain * scaling.gain) for index, gain in (*self.carried, (step, 1.0)))
         return replace(self, kernel=kernel, carried=carried)
 
-    def link(self, reach: float) -> Link | None:
+    def link(self, lipschitz: float) -> Link | None:
         kernel, axes = self.kernel.value, self.axes
         if any(axis.circular for axis in axes):
             return None
@@ -144,7 +144,7 @@ class Linear:
             return pulled.reshape(len(rows), -1)
 
         roundings = kernel[:, 0].numel() + self.kernel.roundings + 1
-        return Link(pull, gamma(roundings) * coarse_norm(self.kernel), 0.0, reach)
+        return Link(pull, gamma(roundings) * coarse_norm(self.kernel), 0.0, lipschitz)
 
 
 def linear_of(graph: Graph, node: Node) -> tuple[Linear, Roundings]:

@@ -20,11 +20,10 @@ from ..models.pixels import as_pixels
 from ..proof.cache import private_arithmetic
 from ..proof.inference import device_of_pass, require_true_float32, strict_arithmetic, without_cudnn
 from ..proof.limits import MOST_NUMBERS, require_affordable_size, require_within
-from .graph import Graph, Node, Result, leaves
-from .operations import operation
+from .graph import Graph, Node, Result, leaves, portable, restored
 from .proof import GraphProof
-from .recording import is_being_traced, name_place, private_copy, record
-from .state import State
+from .recording import is_being_traced, name_place, record
+from .state import State, private_copy
 
 Channelwise = float | Sequence[float] | Tensor
 
@@ -262,17 +261,14 @@ class CertifiableNetwork(CertifiedModel):
 class _Replay(nn.Module):
     def __init__(self, graph: Graph) -> None:
         super().__init__()
-        # Operations cannot be copied or pickled, and their names can.
-        self.steps = [(node.op and str(node.op), node.args, node.shape, node.place) for node in graph.nodes]
+        self.steps = [(portable(node.op), node.args, node.shape, node.place) for node in graph.nodes]
         self.output = graph.output
         # `torch.export.save` warns of a transposed weight.
         plain = (tensor.clone(memory_format=torch.contiguous_format) for tensor in graph.constants)
         self.constants = nn.ParameterList(nn.Parameter(tensor, False) for tensor in plain)
 
     def forward(self, x: Tensor) -> Tensor:
-        nodes = [
-            Node(name and operation(name), args, shape, place) for name, args, shape, place in self.steps
-        ]
+        nodes = [Node(restored(op), args, shape, place) for op, args, shape, place in self.steps]
         places = [*(node.place for node in nodes[1:]), ""]
         graph = Graph(nodes, list(self.constants), self.output)
         return graph.run(x, visit=lambda index, _: name_place(x, places[index]))

@@ -6,15 +6,9 @@ import torch
 from torch import Tensor
 
 from ..errors import CertificationError
-from .graph import kind_of, leaves, named_arguments
+from .graph import kind_of, leaves, named_arguments, operation
 
 aten: Any = torch.ops.aten
-
-
-def operation(name: str) -> Any:
-    """Look up `relu`, `add.Tensor` or `aten.add.Tensor`."""
-    kind, _, overload = name.removeprefix("aten.").partition(".")
-    return getattr(getattr(aten, kind), overload or "default")
 
 
 def _ops(names: str) -> set[Any]:
@@ -36,20 +30,23 @@ _ON_MAPS = _ops(
 )
 _ALONG_DIMENSIONS = _ops(
     "cat stack slice.Tensor select.int index_select flip roll transpose.int sort sort.stable amax amin "
-    "mean.dim sum.dim_IntList linalg_vector_norm"
+    "mean.dim sum.dim_IntList linalg_vector_norm _softmax _log_softmax"
 )
 _OTHERS = _ops("reshape expand permute pad mm addmm native_batch_norm")
 KNOWN = _ENTRYWISE | _ON_MAPS | _ALONG_DIMENSIONS | _OTHERS
+MOVES = {
+    *("reshape", "permute", "transpose", "slice", "select", "index_select", "flip", "roll", "expand"),
+    *("pad", "pixel_shuffle", "pixel_unshuffle", "channel_shuffle", "cat", "stack"),
+}
+"""The kinds of node that only copy entries."""
 
 _UNBOUNDED = "it divides by a statistic of its input, and so has no useful Lipschitz bound"
 _RANDOM = "it makes a new tensor, as dropout does. F.dropout needs training=self.training"
 _BRANCH = "the network reads its activations' values, so it may compute something else for another image"
-_SOFTMAX = "attention has no Lipschitz bound, and a last softmax changes no label: give the logits"
 _REASONS = {
     **dict.fromkeys(("native_layer_norm", "native_group_norm", "var", "std", "var_mean"), _UNBOUNDED),
     **dict.fromkeys(("empty_like", "new_empty", "native_dropout", "rand_like", "randn_like"), _RANDOM),
     **dict.fromkeys(("_local_scalar_dense", "is_nonzero", "equal"), _BRANCH),
-    **dict.fromkeys(("_softmax", "_log_softmax"), _SOFTMAX),
 }
 _MIXES = "it works along the batch's dimension, so one image could change another's label"
 

@@ -4,9 +4,7 @@ The network is given a tensor whose values it cannot read. So whatever else it c
 parametrised weight, is a constant, and its path through the code is the same for every image.
 """
 
-import inspect
-from collections.abc import Iterator, Sequence
-from copy import deepcopy
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -19,7 +17,19 @@ from ..bounds.strided import Axis
 from ..errors import CertificationError
 from ..proof.limits import require_affordable_map, require_affordable_size
 from . import operations
-from .graph import Constant, Graph, Node, Result, call, kind_of, leaves, mapped, named_arguments, refusal
+from .graph import (
+    Constant,
+    Graph,
+    Node,
+    Result,
+    call,
+    kind_of,
+    leaves,
+    mapped,
+    named_arguments,
+    place_name,
+    refusal,
+)
 from .linear import pair
 from .operations import aten
 
@@ -76,7 +86,8 @@ class _Traced(Tensor):
 
 
 class _Recorder:
-    def __init__(self, x: Tensor) -> None:
+    def __init__(self, x: Tensor, keeps_gradients: bool) -> None:
+        self.keeps_gradients = keeps_gradients
         self.images, self.dtype, self.device = len(x), x.dtype, x.device
         self.nodes = [Node(None, {}, (1, *x.shape[1:]))]
         self.constants: list[Tensor] = []
@@ -197,7 +208,9 @@ class _Recorder:
         if type(item) not in (Tensor, nn.Parameter) or item.layout != torch.strided or item.is_meta:
             raise CertificationError("its weights are not a plain dense tensor")
         is_kept = item.is_floating_point() or op is aten.index_select.default
-        self.constants.append(item.detach().to(item.dtype if is_kept else self.dtype, copy=True))
+        if not (self.keeps_gradients and item.requires_grad):
+            item = item.detach().to(item.dtype if is_kept else self.dtype, copy=True)
+        self.constants.append(item)
         return Constant(len(self.constants) - 1)
 
 
@@ -217,60 +230,13 @@ def name_place(x: Tensor, place: str) -> None:
         x.recorder.places[-1] = place
 
 
-def place_name(path: str, kind: str) -> str:
-    """`path` starts at the model, whose `net` is the user's own."""
-    path = path.removeprefix("net.")
-    return f"{path} ({kind})" if path else ""
-
-
-def private_copy(net: nn.Module) -> nn.Module:
-    """Copy a network in eval mode, so that recording neither changes it nor is disturbed by its training."""
-    # `deepcopy` refuses a tensor that autograd made, such as a weight that a hook has left behind.
-    held = (item for module in net.modules() for item in leaves(vars(module)) if isinstance(item, Tensor))
-    ready = {id(tensor): tensor.detach().clone() for tensor in held if not tensor.is_leaf}
-    try:
-        copy, captured = deepcopy(net, ready), set(map(id, _captured_by_functions(net)))
-    except Exception as error:  # whatever it holds may raise anything
-        raise CertificationError(f"Cannot certify a network that cannot be copied: {error}") from error
-    copies = dict(copy.named_modules(remove_duplicate=False))
-    for path, module in net.named_modules(remove_duplicate=False):
-        place = place_name(path, type(module).__name__) or "the network"
-        if _additions(module) != _additions(copies.get(path)):  # torch.fx and torch.jit drop them
-            raise CertificationError(
-                f"Cannot certify: a copy of {place} loses its hooks or its replaced forward. "
-                "Put those on an ordinary module around it"
-            )
-        if module.training and id(module) in captured:
-            raise CertificationError(
-                f"Cannot certify: a function holds on to {place} itself, so a copy would still run that "
-                "in training mode. Call net.eval() first"
-            )
-    copy.eval()
-    return copy
-
-
-def _additions(module: nn.Module | None) -> list[int]:
-    """Count what a call runs besides the forward of the module's class."""
-    own = {} if module is None else vars(module)
-    hooks = [len(own.get(name, ())) for name in ("_forward_pre_hooks", "_forward_hooks")]
-    return [*hooks, "forward" in own and not isinstance(own["forward"], torch.ScriptMethod)]
-
-
-def _captured_by_functions(net: nn.Module) -> Iterator[object]:
-    """Give what a network's lambdas and hooks refer to. A copy shares those functions."""
-    for module in net.modules():
-        for function in filter(inspect.isfunction, leaves(vars(module))):
-            names = inspect.getclosurevars(function)
-            for item in leaves([names.nonlocals, names.globals, function.__defaults__]):
-                yield item.__self__ if inspect.ismethod(item) else item
-
-
-def record(net: nn.Module, x: Tensor) -> Graph:
+def record(net: nn.Module, x: Tensor, keeps_gradients: bool = False) -> Graph:
     """Record a pass. It sets hooks for a while, so give it a private copy.
 
-    Only a batch of two or more shows whether images stay apart.
+    Only a batch of two or more shows whether images stay apart. With `keeps_gradients`, for training,
+    the graph holds the weights themselves, and not copies.
     """
-    recorder, handles = _Recorder(x), []
+    recorder, handles = _Recorder(x, keeps_gradients), []
 
     def enter(place: str, *_: object) -> None:
         recorder.places.append(place)
@@ -296,11 +262,11 @@ def record(net: nn.Module, x: Tensor) -> Graph:
             handle.remove()
     if recorder.refused:
         raise recorder.refused
-    if not isinstance(logits, _Traced) or logits.ndim != 2 or len(logits) != len(x) or logits.shape[1] < 2:
+    if not isinstance(logits, _Traced) or len(logits) != len(x):
         found = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
         raise CertificationError(
-            "Cannot certify: the network must give one tensor of logits, [images, classes], that follows "
-            f"from its input and has two classes or more. For {len(x)} images it gives {found}"
+            "Cannot certify: the network must give one tensor that follows from its input, with the images "
+            f"along its first dimension. For {len(x)} images it gives {found}"
         )
     try:
         return Graph(recorder.nodes, recorder.constants, recorder.node_of(logits))

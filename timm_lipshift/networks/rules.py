@@ -21,24 +21,23 @@ from ..bounds.entrywise import (
     most_adaptive_windows,
     root_roundings,
     root_up,
+    softmax_roundings,
 )
-from ..bounds.flow import Edge, Step, next_reach
+from ..bounds.flow import Edge, Step, next_bound
 from ..bounds.joint import Slopes
 from ..bounds.strided import coarse_norm, most_windows
 from ..errors import CertificationError
 from ..proof.limits import require_affordable_work
 from .graph import Constant, Graph, Node, refusal
 from .linear import Linear, Scaling, constant, linear_of, number, pair, scaling_of
+from .operations import MOVES
 
-_MOVES = {
-    *("reshape", "permute", "transpose", "slice", "select", "index_select", "flip", "roll", "expand"),
-    *("pad", "pixel_shuffle", "pixel_unshuffle", "channel_shuffle", "cat", "stack"),
-}
 _AVERAGES = {"avg_pool2d", "_adaptive_avg_pool2d", "mean", "sum"}
+_PRODUCTS = {"mm", "addmm", "convolution"}
 _CLAMPS = {"hardtanh", "clamp", "clamp_min", "clamp_max"}
 _LEAST_GAIN = 2.0**-100
 _MOST_FUSED = 2  # scalings after a linear map; with more, their product could leave float64's range
-_MOST_SWELL = 2.0**60
+_HIGHEST_PEAK = 2.0**60
 _PRODUCT = "a product of two activations has no Lipschitz bound, unless it is the square in an l2 pooling"
 
 
@@ -49,7 +48,8 @@ class _Squares:
     source: int
     column_sum: float = 1.0
     roundings: int = 1
-    swell: float = 1.0
+    peak: float = 1.0
+    """No value so far exceeds this many times the largest square."""
     is_sign: bool = False
     """Only the sign of those sums, which `lp_pool2d` multiplies them by."""
     equal_to: int = -1
@@ -57,10 +57,10 @@ class _Squares:
 
 
 class Steps:
-    """A graph's steps, each with its `reach`: a proven Lipschitz bound from the input."""
+    """A graph's steps, and for each a proven Lipschitz bound from the input."""
 
     def __init__(self, graph: Graph) -> None:
-        self.graph, self.steps, self.reaches = graph, [Step("input", "input")], [1.0]
+        self.graph, self.steps, self.bounds = graph, [Step("input", "input")], [1.0]
         self.step_of = {0: 0}
         self.linears: dict[int, Linear] = {}
         self.slopes: dict[int, Slopes] = {}
@@ -75,7 +75,7 @@ class Steps:
             with _naming(node):
                 if scaling := scaling_of(graph, node):
                     self.scalings[index] = scaling
-                elif node.kind in ("mm", "addmm", "convolution"):
+                elif node.kind in _PRODUCTS:
                     read[index] = linear_of(graph, node)
                     require_affordable_work(work := work + read[index][0].flops(), graph.nodes[0].shape[1:])
         for index, node in enumerate(graph.nodes[1:], 1):
@@ -89,22 +89,33 @@ class Steps:
             raise refusal(graph.nodes[graph.output].kind, graph.nodes[graph.output].place, _PRODUCT)
         self._origins.clear()
 
-    def reach(self, node: int) -> float:
-        return self.reaches[self.step_of[node]]
+    def lipschitz(self, node: int) -> float:
+        return self.bounds[self.step_of[node]]
+
+    def is_affine(self, index: int) -> bool:
+        """Say whether the node is an affine function of its inputs."""
+        kind = self.graph.nodes[index].kind
+        is_plain = kind in MOVES | _AVERAGES | {"add", "sub", "rsub", "neg"}
+        return index in self.step_of and (is_plain or kind in _PRODUCTS or index in self.scalings)
+
+    def is_matrix(self, node: int) -> bool:
+        """Say whether the node is one matrix times all of an image's features."""
+        linear = self.linears.get(node)
+        return linear is not None and not linear.axes and self.graph.nodes[node].shape[0] == 1
 
     def _add(self, step: Step) -> int:
         step = replace(step, sources=[(source, max(gain, _LEAST_GAIN)) for source, gain in step.sources])
-        if not (reach := next_reach(step, self.reaches)) < math.inf:
+        if not (bound := next_bound(step, self.bounds)) < math.inf:
             raise CertificationError("the weights are so large that the bound overflows float64")
         self.steps.append(step)
-        self.reaches.append(reach)
+        self.bounds.append(bound)
         return len(self.steps) - 1
 
     def _made(
-        self, node: Node, method: str, gains: list[Edge], roundings: Roundings | None = None, **rest: Any
+        self, node: Node, method: str, gains: list[Edge], roundings: Roundings | None = None, **more: Any
     ) -> Step:
         """Make a step from gains on nodes. If it rounds, it does so at the size of its node's inputs."""
-        step = Step(node.place or node.kind, method, [(self.step_of[i], gain) for i, gain in gains], **rest)
+        step = Step(node.place or node.kind, method, [(self.step_of[i], gain) for i, gain in gains], **more)
         if roundings is None:
             return step
         reads = step.reads or [self.step_of[index] for index in node.inputs]
@@ -117,7 +128,7 @@ class Steps:
         kind, args, source = node.kind, node.args, node.inputs[0]
         if index in self.scalings:
             return self._scaling(index, node)
-        if kind in _MOVES:
+        if kind in MOVES:
             return self._move(index, node)
         if kind in ("add", "sub", "rsub"):
             return self._sum(index, node)
@@ -125,6 +136,11 @@ class Steps:
             return self._extreme(index, node)
         if kind == "sort":
             return self._made(node, "sorting", [(source, 1.0)])
+        if kind in ("_softmax", "_log_softmax"):
+            # Their Jacobians are diag(p) - p p' and I - 1 p'.
+            terms, is_log = node.shape[args["dim"]], kind == "_log_softmax"
+            roundings = softmax_roundings(self._size(index), terms, is_log)
+            return self._made(node, "softmax", [(source, root_up(terms) if is_log else 0.5)], roundings)
         if kind in _AVERAGES:
             rows, columns, terms = self._sums(index, node)
             gain = round_up(math.sqrt(rows * columns))
@@ -190,7 +206,7 @@ class Steps:
             and linear.source not in self.linears
             and self._size(linear.source) == self._size(first.source)
         ):
-            # An even scale gains nothing by it, and a very uneven one would swell its own rounding.
+            # An even scale gains nothing by it, and a very uneven one would inflate its own rounding.
             uneven = first.gain / 1024 < first.least_gain < first.gain * (1 - 1e-9)
             if first.is_by_channel and uneven:
                 linear = linear.after(first, self.step_of[linear.source])
@@ -266,20 +282,24 @@ class Steps:
         sources = [(root, copying_gain(torch.cat(origins))) for root, origins in parts.items()]
         return Step(node.place or node.kind, "concatenation", sources, side_by_side=True)
 
+    def moved(self, node: Node, numbers: dict[int, Tensor]) -> Tensor:
+        """Run a move on numbers that stand for its inputs' entries. Padding gives 0."""
+        if node.kind == "pad" and node.args["value"]:
+            node = replace(node, args=node.args | {"value": 0.0})
+        return node.run(
+            numbers, [item if item.is_floating_point() else item.cpu() for item in self.graph.constants]
+        )
+
     def _move(self, index: int, node: Node) -> Step:
         """Run the operation on the entries' numbers, and count the copies of each."""
         found = {source: self._origin(source) for source in node.inputs}
         if len({root for root, _ in found.values()}) > 1:
             whole = self._halved(node)
             return self._joined(node) if whole is None else self._made(node, "sign split", [(whole, 1.0)])
-        if node.kind == "pad" and (fill := node.args["value"]):
-            if float(torch.tensor(number(fill), dtype=torch.float32)) != fill:
-                raise CertificationError(f"it pads with {fill}, which float32 does not hold exactly")
-            node = replace(node, args=node.args | {"value": 0.0})
-        positions = [
-            tensor if tensor.is_floating_point() else tensor.cpu() for tensor in self.graph.constants
-        ]
-        root, origins = found[node.inputs[0]][0], node.run({i: o for i, (_, o) in found.items()}, positions)
+        fill = node.args["value"] if node.kind == "pad" else None
+        if fill and float(torch.tensor(number(fill), dtype=torch.float32)) != fill:
+            raise CertificationError(f"it pads with {fill}, which float32 does not hold exactly")
+        root, origins = found[node.inputs[0]][0], self.moved(node, {i: o for i, (_, o) in found.items()})
         self._origins[index] = root, origins
         return Step(node.place or node.kind, "copies", [(root, copying_gain(origins))])
 
@@ -338,10 +358,10 @@ class Steps:
                 rows, columns, terms = scaling.gain, scaling.gain, 1
             else:
                 raise CertificationError(_PRODUCT)
-            swell = sums.swell * max(rows, terms)
+            peak = sums.peak * max(rows, terms)
             column_sum = product_up([sums.column_sum, columns])
-            found = _Squares(sums.source, column_sum, sums.roundings + terms + 2, swell, equal_to=index)
-            if swell > _MOST_SWELL:
+            found = _Squares(sums.source, column_sum, sums.roundings + terms + 2, peak, equal_to=index)
+            if peak > _HIGHEST_PEAK:
                 raise CertificationError("it scales squares so far that they could overflow")
         self._squares[index] = found
 
@@ -353,7 +373,7 @@ class Steps:
         if sums.is_sign:
             raise CertificationError(_PRODUCT)
         gain = root_up(sums.column_sum)
-        roundings = root_roundings(self._size(index), sums.roundings + 4, gain, sums.swell)
+        roundings = root_roundings(self._size(index), sums.roundings + 4, gain, sums.peak)
         return self._made(
             node, "l2 pooling", [(sums.source, gain)], roundings, reads=[self.step_of[sums.source]]
         )

@@ -1,16 +1,62 @@
-"""Tell whether a network still holds what it held, without running it."""
+"""Take a private copy of a network, and tell whether it still holds what it held, without running it."""
 
+import inspect
 import weakref
 from collections.abc import Iterator
+from copy import deepcopy
 from types import FunctionType, MethodType, ModuleType
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..errors import CertificationError
 from ..proof.cache import same_bits
+from .graph import leaves, place_name
 
 _PLAIN = (type(None), bool, int, float, str, bytes, torch.dtype, torch.device)
+
+
+def private_copy(net: nn.Module) -> nn.Module:
+    """Copy a network in eval mode, so that recording neither changes it nor is disturbed by its training."""
+    # `deepcopy` refuses a tensor that autograd made, such as a weight that a hook has left behind.
+    held = (item for module in net.modules() for item in leaves(vars(module)) if isinstance(item, Tensor))
+    ready = {id(tensor): tensor.detach().clone() for tensor in held if not tensor.is_leaf}
+    try:
+        copy, captured = deepcopy(net, ready), set(map(id, _captured_by_functions(net)))
+    except Exception as error:  # whatever it holds may raise anything
+        raise CertificationError(f"Cannot certify a network that cannot be copied: {error}") from error
+    copies = dict(copy.named_modules(remove_duplicate=False))
+    for path, module in net.named_modules(remove_duplicate=False):
+        place = place_name(path, type(module).__name__) or "the network"
+        if _additions(module) != _additions(copies.get(path)):  # torch.fx and torch.jit drop them
+            raise CertificationError(
+                f"Cannot certify: a copy of {place} loses its hooks or its replaced forward. "
+                "Put those on an ordinary module around it"
+            )
+        if module.training and id(module) in captured:
+            raise CertificationError(
+                f"Cannot certify: a function holds on to {place} itself, so a copy would still run that "
+                "in training mode. Call net.eval() first"
+            )
+    copy.eval()
+    return copy
+
+
+def _additions(module: nn.Module | None) -> list[int]:
+    """Count what a call runs besides the forward of the module's class."""
+    own = {} if module is None else vars(module)
+    hooks = [len(own.get(name, ())) for name in ("_forward_pre_hooks", "_forward_hooks")]
+    return [*hooks, "forward" in own and not isinstance(own["forward"], torch.ScriptMethod)]
+
+
+def _captured_by_functions(net: nn.Module) -> Iterator[object]:
+    """Give what a network's lambdas and hooks refer to. A copy shares those functions."""
+    for module in net.modules():
+        for function in filter(inspect.isfunction, leaves(vars(module))):
+            names = inspect.getclosurevars(function)
+            for item in leaves([names.nonlocals, names.globals, function.__defaults__]):
+                yield item.__self__ if inspect.ismethod(item) else item
 
 
 class State:

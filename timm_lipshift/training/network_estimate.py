@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ..errors import InputError
 from ..networks import CertifiableNetwork
 from ..networks.graph import Constant, Graph, leaves
-from ..networks.recording import _Memory, _Recorder, _Traced
+from ..networks.recording import record
 from ..networks.rules import Steps
 from ..proof.inference import strict_arithmetic
 from .estimate import WARM_UP_ITERATIONS, MarginRows, SingularVectors, estimate_norms, in_eval_mode
@@ -29,13 +29,8 @@ class NetworkEstimate(nn.Module):
         with torch.no_grad():
             proven = Steps(Graph(graph.nodes, [tensor.detach() for tensor in graph.constants], graph.output))
         self._kinds, self._steps = [node.kind for node in graph.nodes], proven.steps
-        last = graph.output
-        while self._kinds[last] == "reshape":
-            last = graph.nodes[last].inputs[0]
-        head = proven.linears.get(last)
-        self._head = (
-            (head.source, last) if head and not head.axes and graph.nodes[last].shape[0] == 1 else None
-        )
+        last = graph.before_reshapes(graph.output)
+        self._head = (proven.linears[last].source, last) if proven.is_matrix(last) else None
         self._features = proven.step_of[self._head[0] if self._head else graph.output]
         # A step that is fused into a later one feeds nothing.
         self._needed = {self._features}
@@ -71,19 +66,19 @@ class NetworkEstimate(nn.Module):
         graph, like = self._record(), self._like()
         if [node.kind for node in graph.nodes] != self._kinds:
             raise InputError("The network's operations have changed since its CertifiedLoss was made")
-        reaches = {0: like.new_ones(())}
+        bounds = {0: like.new_ones(())}
         for index in sorted(self._needed - {0}):
             step = self._steps[index]
             if index in self._spans:
-                reaches[index] = reaches[step.sources[0][0]] * self._gain(graph, index, iterations)
+                bounds[index] = bounds[step.sources[0][0]] * self._gain(graph, index, iterations)
             else:
-                parts = torch.stack([gain * reaches[source] for source, gain in step.sources])
-                reaches[index] = parts.norm() if step.side_by_side else parts.sum()
+                parts = torch.stack([gain * bounds[source] for source, gain in step.sources])
+                bounds[index] = parts.norm() if step.side_by_side else parts.sum()
         rows = torch.eye(graph.nodes[graph.output].shape[1], dtype=like.dtype, device=like.device)
         if self._head:
             rows = _rows_of(graph, self._head, rows)
         length = (rows.var(0).sum() + 1e-12).sqrt()
-        trunk = (reaches[self._features] * length).clamp_min(1e-12)
+        trunk = (bounds[self._features] * length).clamp_min(1e-12)
         return trunk, MarginRows(rows / length, trunk)
 
     def _gain(self, graph: Graph, step: int, iterations: int) -> Tensor:
@@ -122,20 +117,9 @@ def _rows_of(graph: Graph, span: Sequence[int], identity: Tensor) -> Tensor:
     return rows.flatten(1)
 
 
-class _LiveRecorder(_Recorder):
-    """Keep the weights themselves, with their gradients, where a proof would take copies."""
-
-    def _reference(self, op: Any, item: object) -> object:
-        reference = super()._reference(op, item)
-        if isinstance(reference, Constant) and isinstance(item, Tensor) and item.requires_grad:
-            self.constants[reference.index] = item
-        return reference
-
-
 def _live_graph(model: CertifiableNetwork) -> Graph:
     """Record anew at each step, since a weight may be computed, as behind `parametrize`."""
     x = model._like().new_zeros(2, model.in_chans, *model.img_size)
-    recorder, learns = _LiveRecorder(x), torch.is_grad_enabled()
+    learns = torch.is_grad_enabled()
     with in_eval_mode(model), strict_arithmetic(x.device), torch.set_grad_enabled(learns):
-        logits = model.forward(_Traced(recorder, x, 0, _Memory()))
-    return Graph(recorder.nodes, recorder.constants, recorder.node_of(logits))  # type: ignore[arg-type]
+        return record(model, x, keeps_gradients=True)
