@@ -1,10 +1,12 @@
 """The cards in hub_cards/ are true of the weights in the package."""
 
+import os
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
-from hub_support import ROOT, run_snippets
+from hub_support import run_snippets
 
 from timm_lipshift.data.readers import npz
 from timm_lipshift.hub import CardRecord, render_card
@@ -13,7 +15,7 @@ from timm_lipshift.models import class_names
 from timm_lipshift.models.shipped import BACKBONE, SHIPPED
 from timm_lipshift.training import load_config
 
-CIFAR10_TEST = ROOT.parent / "shared/data/cifar10_test.npz"
+CIFAR10_TEST = os.environ.get("CIFAR10_TEST_NPZ")
 
 
 def figures_of(accuracy):
@@ -72,9 +74,9 @@ def test_a_card_is_complete_and_its_recipes_exist(shipped):
     assert record.attack.images >= least and record.attack.weights_sha256 == record.weights_sha256
 
 
-@pytest.mark.skipif(not CIFAR10_TEST.exists(), reason="needs the CIFAR-10 test images")
+@pytest.mark.skipif(not CIFAR10_TEST, reason="set CIFAR10_TEST_NPZ to an .npz of the test images")
 @pytest.mark.parametrize("shipped", ["lipshiftv2_nano.cifar10", "lipshift_t.cifar10"], indirect=True)
 def test_the_cifar10_cards_are_measured_again(shipped):
     record, model = shipped
-    stated, again = record.accuracy, measure_accuracy(model, npz.read_file(CIFAR10_TEST), "test")
+    stated, again = record.accuracy, measure_accuracy(model, npz.read_file(Path(CIFAR10_TEST)), "test")
     assert figures_of(again) == pytest.approx(figures_of(stated), abs=2.5e-4)  # two may round the other way
