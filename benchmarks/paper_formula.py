@@ -19,9 +19,9 @@ from timm_lipshift.audit.figures import share_text
 from timm_lipshift.audit.metrics import predict
 from timm_lipshift.data import ImageSet, load_splits
 from timm_lipshift.hub import markdown
+from timm_lipshift.layers.blocks import Block, PatchEmbed, PatchMerge
 from timm_lipshift.models import CertifiedModel, open_model
-from timm_lipshift.models.base import DEFAULT_EPS
-from timm_lipshift.models.lipshift import Block, PatchEmbed, PatchMerge
+from timm_lipshift.proof import DEFAULT_EPS
 from timm_lipshift.training import load_config
 
 _ITERATIONS = 100

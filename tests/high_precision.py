@@ -5,7 +5,7 @@ import numpy as np
 import torch
 
 from timm_lipshift import layers
-from timm_lipshift.models.lipshift import Block, PatchEmbed, PatchMerge
+from timm_lipshift.layers.blocks import Block, PatchEmbed, PatchMerge
 
 mp = mpmath.mp.clone()
 mp.dps = 60

@@ -2,13 +2,14 @@
 
 from .bounds import Certificate
 from .errors import CertificationError, InputError
-from .layers import LayerBound
 from .models import CertifiedModel, LipShiFT, LipShiFTv2
 from .networks import CertifiableNetwork, certifiable
+from .proof import Certifiable, LayerBound
 
 __version__ = "0.3.0"
 
 __all__ = [
+    "Certifiable",
     "CertifiableNetwork",
     "Certificate",
     "CertificationError",

@@ -19,7 +19,7 @@ from timm_lipshift.bounds import (
     product_up,
     row_distances,
 )
-from timm_lipshift.bounds.convolution import frequency_norm
+from timm_lipshift.bounds.convolution import circular_norm
 
 seeds = st.integers(0, 2**31)
 scales = st.sampled_from([1e-38, 1e-20, 1e-3, 1.0, 37.0, 1e20, 1e37])
@@ -45,7 +45,7 @@ def test_matrix_norm_is_just_above_the_norm_in_high_precision(seed, rows, column
 def test_a_wrong_eigenvalue_proposal_cannot_lower_a_matrix_norm(monkeypatch):
     matrix = random(0, 20, 30)
     true = norm(matrix.double())
-    monkeypatch.setattr(torch.linalg, "eigvalsh", lambda gram: torch.zeros(len(gram)))
+    monkeypatch.setattr(torch.linalg, "eigvalsh", lambda grams: torch.zeros(grams.shape[:2]))
     assert matrix_norm(Enclosure.exact(matrix)) >= true
 
 
@@ -67,14 +67,14 @@ def test_a_low_lanczos_proposal_costs_neither_soundness_nor_tightness(monkeypatc
 
 
 @given(seeds, st.integers(1, 3), sides, sides)
-def test_frequency_norm_is_that_of_the_larger_circular_convolution(seed, channels, height, width):
+def test_circular_norm_is_that_of_the_larger_circular_convolution(seed, channels, height, width):
     kernel = random(seed, channels, channels, 3, 3).double()
     kernel /= kernel.abs().max()
 
     def circular(x):
         return F.conv2d(F.pad(x, (1, 1, 1, 1), mode="circular"), kernel)
 
-    bound = frequency_norm(kernel, height, width)
+    bound = circular_norm(kernel, height, width)
     assert bound >= dense_conv_norm(kernel, height, width)
     assert bound == pytest.approx(norm(dense(circular, (channels, height + 1, width + 1))), rel=1e-8)
 
@@ -82,7 +82,7 @@ def test_frequency_norm_is_that_of_the_larger_circular_convolution(seed, channel
 def test_the_maps_own_frequency_grid_would_not_be_a_bound():
     # On a circle of two pixels these taps cancel. With zero padding they do not.
     kernel = torch.tensor([[0.0, 0, 0], [1, 0, -1], [0, 0, 0]]).double().view(1, 1, 3, 3)
-    assert frequency_norm(kernel, 2, 2) >= dense_conv_norm(kernel, 2, 2) == pytest.approx(1)
+    assert circular_norm(kernel, 2, 2) >= dense_conv_norm(kernel, 2, 2) == pytest.approx(1)
 
 
 @pytest.mark.parametrize(("side", "method"), [(2, "banded"), (16, "banded"), (32, "frequency")])

@@ -13,6 +13,7 @@ from timm_lipshift.data import load_splits
 from timm_lipshift.hub import export_model
 from timm_lipshift.layers import InputFilter
 from timm_lipshift.models import open_model, shape_of
+from timm_lipshift.shortcuts.prepared import prepared
 from timm_lipshift.training import load_config
 
 SMALL = {
@@ -46,7 +47,7 @@ def test_it_scales_the_cosine_transform_within_its_allowance(size):
     how = {"axes": (1, 2, 3), "norm": "ortho"}
     found, rounding = layer(x), layer.prove(size).rounding
     np.testing.assert_allclose(found, idctn(dctn(x.double().numpy(), **how) * gains, **how), atol=1e-5)
-    assert torch.equal(layer.prepared(size)(x), found)
+    assert torch.equal(prepared(layer, size, x.device)(x), found)
     errors = (found - layer.double()(x.double())).flatten(1).norm(dim=1)
     assert (errors > 0).all() and (errors < rounding.slope * x.flatten(1).norm(dim=1)).all()
 

@@ -29,8 +29,8 @@ from timm_lipshift.layers import (
     provable,
     winograd,
 )
+from timm_lipshift.layers.blocks import Block, PatchEmbed, PatchMerge
 from timm_lipshift.layers.conv import conv3x3_as_product
-from timm_lipshift.models.lipshift import Block, PatchEmbed, PatchMerge
 
 seeds = st.integers(0, 2**31)
 scales = st.sampled_from([1e-20, 0.01, 1.0, 30.0, 1e20])
@@ -94,7 +94,7 @@ def test_margin_bounds_against_dense_rows(seed, size, scale, center):
     head = randomised(NormalizedHead(size[0], 4, center=center), seed, scale)
     rows = dense(without_biases(head), size)
     true = (rows[:, None] - rows).norm(dim=2)
-    bounds = head.prove_margins(size).lipschitz
+    bounds = head.prove_outputs(size).margins(torch.arange(4))
     assert (true <= bounds).all()
     assert (bounds <= true * 1.001 + 1e-9 * rows.norm()).all()
 

@@ -10,15 +10,14 @@ import torch
 from compact_models import place, trained_looking
 from tiny_runs import CALM, assert_same_bits, before_step, in_processes, results, weights
 
-from lipshift_cli import main, parse
-from lipshift_cli.commands.train import _plan
+from lipshift_cli import main
 from timm_lipshift import InputError
 from timm_lipshift.audit import minimum_norm_l2
 from timm_lipshift.data import load_splits
 from timm_lipshift.hub import export_model
 from timm_lipshift.layers import PatchConv
+from timm_lipshift.layers.blocks import Block
 from timm_lipshift.models import LipShiFT, open_model
-from timm_lipshift.models.lipshift import Block
 from timm_lipshift.models.placement import (
     compact_from,
     compact_inside,
@@ -93,29 +92,6 @@ def test_every_variant_has_room_for_the_default_and_a_misfit_is_named():
         assert all(map(int.__ge__, [*widths, *depths], [64, 128, 256, 512, 2, 2, 6, 2]))
     with pytest.raises(InputError, match=r"room for widths \[16, 32\] and depths \[3, 1\]"):
         place(trained_looking((16, 32), (2, 2)), embed_dim=24, depths=(3, 1))
-
-
-@pytest.mark.parametrize(
-    ("words", "form"),
-    [
-        ("--model lipshift_t", "compact"),
-        ("--model lipshift_b --epochs 3 optimizer.lr=1e-3", "compact"),
-        ("--model lipshift_t model.form=compact model.embed_dim=48", "compact"),
-        ("--model lipshift_t model.form=dense", "dense"),
-        ("--model lipshift_t model.depths=[0,1]", "dense"),
-        ("--model lipshift_t optimizer.name=adamw", "dense"),
-        ("--config lipshift_t", "dense"),
-    ],
-)
-def test_the_compact_form_is_the_default_unless_the_settings_are_the_dense_ones(words, form):
-    config, output, _ = _plan(parse(["train", *words.split()]))
-    assert config.model.form == form and output.name == config.model.name == words.split()[1]
-    assert config.optimizer.name == {"compact": "orthogonal", "dense": "adamw"}[form]
-
-
-def test_a_compact_shape_alone_asks_for_the_compact_form():
-    config = _plan(parse(["train", "--model", "lipshift_t", "model.compact_depths=[1,1,1,1]"]))[0]
-    assert (config.model.form, config.model.compact_depths) == ("compact", [1, 1, 1, 1])
 
 
 def train(output, *more):

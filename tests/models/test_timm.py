@@ -49,7 +49,7 @@ def test_shapes_and_that_every_pixel_counts(family, channels, sides, classes):
 @pytest.mark.parametrize(
     ("name", "arguments", "message"),
     [
-        ("lipshift_t", {"num_classes": 1}, "at least 2"),
+        ("lipshift_t", {"num_classes": -1}, "num_classes"),
         ("lipshift_t", {"global_pool": "max"}, "global_pool"),
         ("lipshift_t", {"embed_dim": 13}, "even"),
         ("lipshift_t", {"depths": (1, -1)}, "depths"),
@@ -122,7 +122,7 @@ def test_importing_the_package_loads_nothing_that_only_training_needs():
         [sys.executable, "-c", code], capture_output=True, text=True, check=True
     ).stdout.split()
     parts = {name.split(".")[1] for name in loaded if name.startswith("timm_lipshift.")}
-    assert parts == {"moved", "terminal", "errors", "bounds", "layers", "models", "networks"}
+    assert parts == {"utils", "errors", "bounds", "proof", "layers", "shortcuts", "models", "networks"}
 
 
 @pytest.mark.parametrize(

@@ -16,8 +16,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from timm_lipshift import CertificationError
 from timm_lipshift.layers import PixelNorm
-from timm_lipshift.models.pixels import as_pixels
 from timm_lipshift.proof import cache
+from timm_lipshift.proof.arguments import as_pixels
 from timm_lipshift.proof.inference import strict_inference
 
 MATMUL = torch.backends.mkldnn.matmul
@@ -204,6 +204,6 @@ def test_pixels_never_change_device_and_type_in_one_step(source, target):
 
     x, like = torch.zeros(1, 3, 2, 2, dtype=source), torch.empty(0, dtype=target, device="meta")
     with Watching():
-        as_pixels(x, 3, like)
+        as_pixels(x, like)
     move, cast = (True, False), (False, True)
     assert steps == ([cast, move] if source == torch.float64 else [move, cast])

@@ -180,7 +180,8 @@ def test_a_model_without_a_classifier_has_a_bound_but_no_certificate(model):
 def test_a_classifier_without_pooling_labels_positions_and_gets_no_certificate(model):
     model.reset_classifier(3, "")
     assert model(torch.rand(1, 3, 8, 8)).shape == (1, 3, 2, 2)
-    assert_refused(model, "global_pool='avg'")
+    with pytest.raises(CertificationError, match="global_pool='avg'"):
+        model.certify(torch.rand(1, 3, 8, 8))
 
 
 def test_a_layer_that_hides_the_registered_one(proven):

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from .arithmetic import eigenvalue_bound, frobenius_up, gamma, rescaled, round_up
+from .arithmetic import eigenvalue_bound, gamma, rescaled, round_up
 from .enclosure import Enclosure
 
 _MOST_TABULATED_ROWS = 256
@@ -16,7 +16,7 @@ _CLOSE = 2.0**-12  # of two rows' squared lengths; above it, cancellation leaves
 def matrix_norm(matrix: Enclosure) -> float:
     """Bound the largest singular value of a matrix, to about nine digits."""
     unit, scale = rescaled(matrix.value)
-    norm = largest_norm([used_part(unit)]) * scale if unit.any() else 0.0
+    norm = largest_norm([used_part(unit)[None]]) * scale if unit.any() else 0.0
     return round_up(norm + matrix.error_norm())
 
 
@@ -27,36 +27,44 @@ def used_part(matrix: Tensor) -> Tensor:
     return matrix if columns.all() or not columns.any() else matrix[:, columns]
 
 
-def largest_norm(matrices: Iterable[Tensor]) -> float:
-    """Bound the largest singular value among float64 matrices of one shape, rescaled to entries near 1.
+def largest_norm(batches: Iterable[Tensor]) -> float:
+    """Bound the largest singular value in batches of float64 matrices, rescaled to entries near 1.
 
     An eigenvalue solver only proposes a figure. Cholesky proves it.
     """
     shift, bound = 0.125, 0.0
-    for matrix in matrices:
-        wide = matrix if matrix.shape[0] <= matrix.shape[1] else matrix.T
-        order, terms = wide.shape
-        gram = wide @ wide.T
-        if not _is_below(gram, shift):
-            proposal, slack = max(shift, float(torch.linalg.eigvalsh(gram)[-1])), 2.0**-32
-            while not _is_below(gram, shift := proposal * (1 + slack)):
+    for batch in batches:
+        wide = batch if batch.shape[1] <= batch.shape[2] else batch.mT
+        _, order, terms = wide.shape
+        unproven = wide @ wide.mT
+        gram_error = gamma(terms) * float(unproven.diagonal(0, 1, 2).sum(1).max())
+        while len(unproven := unproven[~_are_below(unproven, shift)]):
+            # Eigenvalues cost far more than a factor, and those of a few often settle all the others.
+            chosen = torch.arange(len(unproven), device="cpu") % 8 == 0
+            few, unproven = unproven[chosen], unproven[~chosen]
+            proposal, slack = max(shift, float(torch.linalg.eigvalsh(few).max())), 2.0**-32
+            while not _are_below(few, shift := proposal * (1 + slack)).all():
                 slack *= 64
-        gram_error = gamma(terms) * frobenius_up(wide) ** 2
         bound = max(bound, round_up(math.sqrt(eigenvalue_bound(shift, order) + gram_error)))
     return bound
 
 
 def cholesky_or_none(matrix: Tensor) -> Tensor | None:
-    """Factor a symmetric matrix, read from its lower triangle. Not every LAPACK reports a NaN pivot."""
+    """Factor a symmetric matrix, read from its lower triangle."""
     factor, info = torch.linalg.cholesky_ex(matrix)
-    pivots = factor.diagonal()
-    return factor if info == 0 and ((pivots > 0) & pivots.isfinite()).all() else None
+    return factor if _succeeded(factor, info) else None
 
 
-def _is_below(gram: Tensor, shift: float) -> bool:
-    shifted = -gram
-    shifted.diagonal().add_(shift)
-    return cholesky_or_none(shifted) is not None
+def _are_below(grams: Tensor, shift: float) -> Tensor:
+    shifted = -grams
+    shifted.diagonal(0, 1, 2).add_(shift)
+    return _succeeded(*torch.linalg.cholesky_ex(shifted))
+
+
+def _succeeded(factors: Tensor, info: Tensor) -> Tensor:
+    """Not every LAPACK reports a NaN pivot."""
+    pivots = factors.diagonal(0, -2, -1)
+    return (info == 0) & ((pivots > 0) & pivots.isfinite()).all(-1)
 
 
 def row_distances(matrix: Enclosure) -> Tensor:
@@ -72,6 +80,8 @@ class RowDistances:
         self._error, self._squares = matrix.error_norm(), self._unit.square().sum(1)
         self.largest = float(self._raised(3 * self._squares.max().sqrt()))
         """No bound exceeds this."""
+        self.lengths = self._raised(self._squares.sqrt())
+        """Bounds on the rows' distances from zero."""
         few = len(self._unit) <= _MOST_TABULATED_ROWS
         self._table = self._raised(self._directly(self._unit)).fill_diagonal_(0) if few else None
 

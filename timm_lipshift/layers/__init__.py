@@ -1,10 +1,11 @@
 """Layers that prove their own Lipschitz bounds. All take NCHW, and run fastest in channels-last memory."""
 
+from ..proof import LayerBound, provable
 from .activation import MaxMin, PartialAbs
-from .base import LayerBound, LipschitzLayer, provable
+from .base import LipschitzLayer
 from .container import LipschitzSequential
 from .conv import LiResConv, PatchConv
-from .head import AvgPool, NormalizedHead, NormalizedLinear
+from .head import AvgPool, MaxPool, NormalizedHead, NormalizedLinear
 from .input_filter import InputFilter
 from .norm import BatchCenter, CenterNorm, ChannelCenter, PixelNorm
 from .shift import Shift
@@ -20,6 +21,7 @@ __all__ = [
     "LipschitzLayer",
     "LipschitzSequential",
     "MaxMin",
+    "MaxPool",
     "NormalizedHead",
     "NormalizedLinear",
     "PartialAbs",

@@ -2,12 +2,12 @@
 
 import torch
 from timm.layers import register_notrace_module
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..errors import CertificationError
+from ..proof import LayerBound, Size, provable
 from . import fused
-from .base import LayerBound, LipschitzLayer, Size, provable
-from .prepared import Fold
+from .base import LipschitzLayer
 
 
 @provable
@@ -53,9 +53,6 @@ class PartialAbs(LipschitzLayer):
 
     def prove(self, size: Size) -> LayerBound:
         return LayerBound(1.0, "sign change", size)
-
-    def prepared(self, size: Size) -> nn.Module:
-        return Fold(self.fraction)
 
     def extra_repr(self) -> str:
         return f"fraction={self.fraction}"

@@ -1,7 +1,7 @@
 """Convolutions."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
@@ -12,14 +12,12 @@ from timm.layers import register_notrace_module
 from torch import Tensor, nn
 
 from ..bounds import Enclosure, Rounding, WorstCase, convolution_bound, matrix_norm
+from ..bounds.arithmetic import frobenius_up
 from ..bounds.convolution import frequency_flops
-from ..errors import CertificationError
-from ..proof.cache import copy_of
-from ..proof.limits import MOST_CONVOLVED_PIXELS, require_within
-from ..proof.narrow import Channels, NarrowConv, NarrowLiRes
+from ..proof import LayerBound, Size, provable
+from ..proof.limits import require_affordable_map
 from . import fused, winograd
-from .base import LayerBound, LipschitzLayer, Size, provable, weights
-from .prepared import Product
+from .base import LipschitzLayer, weights
 
 CENTRE_TAP = "centre tap"
 """The method for a 3x3 kernel that is zero elsewhere, and so is one matrix for each pixel."""
@@ -63,13 +61,13 @@ def _convolves_image_by_image(x: Tensor) -> bool:
 
 
 @torch.jit.unused
-def conv3x3_as_product(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+def conv3x3_as_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """The same terms as a zero-padded convolution, summed in one matrix product for the whole batch."""
     patches = F.pad(x.permute(0, 2, 3, 1), (0, 0, 1, 1, 1, 1)).unfold(1, 3, 1).unfold(2, 3, 1)
     return F.linear(patches.flatten(3), weight.flatten(1), bias).permute(0, 3, 1, 2)
 
 
-def _conv3x3(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+def _conv3x3(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if fused.applies(x) and _convolves_image_by_image(x):
         return conv3x3_as_product(x, weight, bias)
     return F.conv2d(x, weight, bias, padding=1)
@@ -146,27 +144,6 @@ class PatchConv(LipschitzLayer):
             norm, "cholesky", self.output_size(size), self.rounding(size), worst_case=self.worst_case(size)
         )
 
-    def prepared(self, size: Size) -> nn.Module:
-        if self.weight.shape[2] == 1:
-            return Product(self.weight.flatten(1), self.bias)
-        # In channels-last memory the kernel already is the matrix.
-        return copy_of(self, lambda tensor: tensor, {}).to(memory_format=torch.channels_last)
-
-    def narrow_part(self, given: Tensor) -> tuple[NarrowConv, Channels, Channels]:
-        """Give the part in use, what it reads and what it writes. Inputs not `given` are zero."""
-        outputs, patch = len(self.weight), self.weight.shape[2]
-        kernel = weights(self.weight, outputs, len(given), patch, patch).value
-        bias = None if self.bias is None else weights(self.bias, outputs).value
-        in_use = kernel.flatten(2).any(2) & given
-        read = Channels.where(in_use.any(0))
-        written = Channels.where(in_use.any(1) if bias is None else in_use.any(1) | (bias != 0))
-        rows = list(written.held)
-        return (
-            NarrowConv(kernel[rows][:, list(read.held)], None if bias is None else bias[rows]),
-            read,
-            written,
-        )
-
     def extra_repr(self) -> str:
         outputs, inputs, patch, _ = self.weight.shape
         return f"{inputs}, {outputs}, patch_size={patch}, bias={self.bias is not None}"
@@ -177,8 +154,8 @@ class PatchConv(LipschitzLayer):
 class LiResConv(LipschitzLayer):
     """`x + scale * conv3x3(x)`, zero-padded, and bounded as the one convolution it is (Hu et al. 2023).
 
-    With `centre_apart`, eval mode sums the centre tap apart from the others. Where those are far smaller,
-    one running sum could swallow them, and the allowance for that would take most of each radius.
+    With `centre_apart`, eval mode sums the centre tap and the bias apart from the other taps. Where those are
+    far smaller, one running sum could swallow them, and allowing for that would take most of each radius.
     """
 
     def __init__(
@@ -202,7 +179,8 @@ class LiResConv(LipschitzLayer):
         elif self.centre_apart and not self.training:
             centre = self.weight[:, :, 1:2, 1:2]
             mixed = F.linear(x.permute(0, 2, 3, 1), centre.flatten(1)).permute(0, 3, 1, 2)
-            mixed = mixed + _conv3x3(x, self.weight - F.pad(centre, (1, 1, 1, 1)), self.bias)
+            mixed = mixed + _conv3x3(x, self.weight - F.pad(centre, (1, 1, 1, 1)), None)
+            mixed = mixed + self.bias[:, None, None]
         else:
             mixed = _conv3x3(x, self.weight, self.bias)
         return torch.addcmul(x, self.scale[:, None, None], mixed)
@@ -234,7 +212,9 @@ class LiResConv(LipschitzLayer):
         elif self.centre_apart:
             others = taps.value.flatten(2).index_fill(2, torch.tensor(4), 0).flatten(1)
             product = _rounding_of_tap(taps.value[:, :, 1, 1], None, positions)
-            product = product.plus(Rounding.of_linear(3 * others, bias, positions))
+            product = product.plus(Rounding.of_linear(3 * others, None, positions))
+            offset = frobenius_up(bias) * math.sqrt(positions)
+            product = product.then(Rounding.of(math.prod(size), offset=offset))
         else:
             product = Rounding.of_linear(3 * matrix, bias, positions)
         whole = product.then(Rounding.of(math.prod(size), self._largest_scale(size))).plus_input()
@@ -248,16 +228,6 @@ class LiResConv(LipschitzLayer):
         product = replace(WorstCase.of_linear(3 * matrix, bias, positions), roundings=9 * size[0] + 1)
         return product.then(WorstCase(1, self._largest_scale(size))).plus_input()
 
-    def narrow_part(self, given: Tensor, written: Sequence[int]) -> tuple[NarrowLiRes, Channels]:
-        """Give the part that makes the `written` channels from those `given`, and what it reads."""
-        channels, rows = len(given), list(written)
-        taps = self.taps(channels).value[rows]
-        if taps.shape[2] != 1:
-            raise CertificationError("its kernel is no matrix")
-        read = Channels.where(taps.flatten(1).any(0).index_fill(0, torch.tensor(rows), True) & given)
-        conv = NarrowConv(taps[:, list(read.held)], weights(self.bias, channels).value[rows])
-        return NarrowLiRes(read.held, written, conv, weights(self.scale, channels).value), read
-
     def _affine(self, size: Size, taps: Enclosure) -> tuple[Tensor, Tensor, int]:
         return taps.value.flatten(1), weights(self.bias, size[0]).value, size[1] * size[2]
 
@@ -267,10 +237,8 @@ class LiResConv(LipschitzLayer):
     def frequency_work(self, size: Size) -> float:
         if self.is_matrix():
             return 0.0
-        channels, height, width = size
-        what = f"Use smaller images. A 3x3 convolution would be proven on {height}x{width}, too many pixels"
-        require_within(height * width, MOST_CONVOLVED_PIXELS, what)
-        return frequency_flops(channels, height, width)
+        require_affordable_map(*size[1:])
+        return frequency_flops(*size)
 
     def prove(self, size: Size) -> LayerBound:
         taps = self.taps(size[0])

@@ -1,7 +1,6 @@
 """Pooling and the normalised classifier."""
 
 import math
-from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -11,11 +10,11 @@ from torch import Tensor, nn
 from ..bounds import Enclosure, Rounding, WorstCase, matrix_norm, product_up, round_up
 from ..bounds.matrix import RowDistances
 from ..bounds.rounding import biased_terms
-from ..errors import CertificationError
-from .base import LayerBound, LipschitzLayer, Size, provable, require_parts, weights
+from ..proof import LayerBound, Size, provable
+from ..proof.chain import HeadBounds
+from .base import LipschitzLayer, require_parts, weights
 from .conv import orthogonal_
 from .norm import CenterNorm
-from .prepared import Product
 
 
 @provable
@@ -29,10 +28,21 @@ class AvgPool(LipschitzLayer):
         channels, positions = size[0], size[1] * size[2]
         gain = round_up(1 / math.sqrt(positions))
         rounding = Rounding.of(channels, gain, terms=positions, biased=positions - 1)
-        return LayerBound(gain, "mean", (channels,), rounding, worst_case=self.worst_case(size))
+        return LayerBound(gain, "mean", (channels,), rounding, worst_case=WorstCase(positions + 2))
 
-    def worst_case(self, size: Size) -> WorstCase:
-        return WorstCase(size[1] * size[2] + 2)
+
+@provable
+class MaxPool(LipschitzLayer):
+    """The maximum over all positions: NCHW in, NC out. It keeps a small mark that a mean would hide."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.amax((2, 3))
+
+    def prove(self, size: Size) -> LayerBound:
+        return LayerBound(1.0, "maximum", size[:1])
+
+
+_POOLS: dict[str, type[nn.Module]] = {"avg": AvgPool, "max": MaxPool, "": nn.Identity}
 
 
 @provable
@@ -81,42 +91,20 @@ class NormalizedLinear(LipschitzLayer):
 
     def worst_case(self, size: Size) -> WorstCase:
         """The rows are scaled anew in each pass, and their lengths round too."""
-        product = WorstCase.of_linear(self.matrix(size).value, weights(self.bias, len(self.weight)).value, 1)
+        bias = weights(self.bias, len(self.weight)).value
+        product = WorstCase.of_linear(self.matrix(size).value, bias, math.prod(size[1:]))
         return WorstCase(size[0] + 8).then(product)
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}"
 
 
-@dataclass(frozen=True)
-class MarginBounds:
-    """What a head proves about the differences of its logits."""
-
-    distances: RowDistances
-    pooling: float
-    rounding: Rounding
-    """The error of one logit."""
-
-    def rows(self, classes: Tensor) -> Tensor:
-        """Bound `z_i - z_j` for each i of N classes and each j of all K: [N, K]."""
-        return self.distances.from_rows(classes) * self.pooling
-
-    @property
-    def lipschitz(self) -> Tensor:
-        """[K, K]: bounds on each z_i - z_j."""
-        return self.rows(torch.arange(len(self.distances), device="cpu"))
-
-    @property
-    def largest(self) -> float:
-        return self.distances.largest * self.pooling
-
-
 @provable
 class NormalizedHead(LipschitzLayer):
-    """An optional CenterNorm, average pooling and a normalised linear layer, bounded as one map.
+    """An optional CenterNorm, a pooling and a normalised linear layer, bounded as one map.
 
     As in timm, `num_classes=0` leaves out the linear layer, and `pool_type=''` the pooling.
-    A classifier without pooling gives logits at each position, and no certificate.
+    A classifier without pooling gives logits at each position, which have `output_bounds` and no label.
     """
 
     def __init__(
@@ -142,12 +130,14 @@ class NormalizedHead(LipschitzLayer):
     ) -> None:
         """Replace the linear layer and, if `pool_type` is given, the pooling."""
         pool_type = self.pool_type if pool_type is None else pool_type
-        if num_classes < 0 or num_classes == 1:
-            raise ValueError(f"num_classes must be at least 2, or 0 for features; got {num_classes}")
-        if pool_type not in ("avg", ""):
-            raise ValueError(f"global_pool must be 'avg' or ''; got {pool_type!r}")
+        if num_classes < 0:
+            raise ValueError(f"num_classes must be positive, or 0 for features; got {num_classes}")
+        if pool_type not in _POOLS:
+            raise ValueError(f"global_pool must be 'avg', 'max' or ''; got {pool_type!r}")
+        if pool_type == "max" and isinstance(self.norm, CenterNorm):
+            raise ValueError("global_pool='max' needs a head without a CenterNorm, as LipShiFTv2 has")
         self.pool_type: str = pool_type
-        self.pool: nn.Module = AvgPool() if pool_type else nn.Identity()
+        self.pool: nn.Module = _POOLS[pool_type]()
         self.fc: nn.Module = (
             NormalizedLinear(self.in_features, num_classes, device, dtype) if num_classes else nn.Identity()
         )
@@ -160,19 +150,13 @@ class NormalizedHead(LipschitzLayer):
     def prove(self, size: Size) -> LayerBound:
         matrix, pool, rounding = self._fuse(size)
         norm = product_up([matrix_norm(matrix), pool.lipschitz])
-        outputs = len(matrix.value)
+        output_size = (len(matrix.value), *pool.output_size[1:])
+        worst_case = self.norm.worst_case(size) if isinstance(self.norm, CenterNorm) else WorstCase()
+        worst_case = worst_case.then(pool.worst_case) if pool.worst_case else worst_case
         if isinstance(self.fc, NormalizedLinear):
-            rounding = rounding.then(Rounding(gain=math.sqrt(outputs)))
-        worst_case = WorstCase()
-        for part, part_size in ((self.norm, size), (self.pool, size), (self.fc, pool.output_size)):
-            if isinstance(part, CenterNorm | AvgPool | NormalizedLinear):
-                worst_case = worst_case.then(part.worst_case(part_size))
-        return LayerBound(norm, "cholesky", (outputs, *pool.output_size[1:]), rounding, worst_case=worst_case)
-
-    def prepared(self, size: Size) -> nn.Module:
-        if not isinstance(self.fc, NormalizedLinear):
-            return self
-        return nn.Sequential(self.norm, self.pool, Product(self.fc.unit_rows(), self.fc.bias))
+            rounding = rounding.then(Rounding(gain=math.sqrt(math.prod(output_size))))
+            worst_case = worst_case.then(self.fc.worst_case(pool.output_size))
+        return LayerBound(norm, "cholesky", output_size, rounding, worst_case=worst_case)
 
     def is_fresh(self) -> bool:
         """Say whether the classifier still looks as it starts: orthogonal, with no bias."""
@@ -182,25 +166,31 @@ class NormalizedHead(LipschitzLayer):
         gram = rows @ rows.T if len(rows) <= rows.shape[1] else rows.T @ rows
         return torch.allclose(gram, torch.eye(len(gram), dtype=gram.dtype, device="cpu"), atol=1e-5)
 
-    def prove_margins(self, size: Size) -> MarginBounds:
+    def prove_outputs(self, size: Size) -> HeadBounds:
         matrix, pool, rounding = self._fuse(size)
-        if not isinstance(self.fc, NormalizedLinear) or len(matrix.value) < 2:
-            raise CertificationError("it has no classifier, so there is no label to certify")
-        return MarginBounds(RowDistances(matrix), round_up(pool.lipschitz), rounding)
+        no_label = ""
+        if not isinstance(self.fc, NormalizedLinear):
+            no_label = "it has no classifier, so there is no label"
+        elif len(pool.output_size) > 1:
+            no_label = "it gives logits at each position, and one label needs global_pool='avg' or 'max'"
+        return HeadBounds(RowDistances(matrix), round_up(pool.lipschitz), rounding, no_label)
 
     def _fuse(self, size: Size) -> tuple[Enclosure, LayerBound, Rounding]:
-        """The mean over positions commutes with maps over channels, so those fuse into one matrix."""
+        """The mean over positions commutes with maps over channels, so those fuse into one matrix.
+
+        The maximum does not, and so must come first.
+        """
         require_parts(
             self,
-            norm=(CenterNorm, nn.Identity),
-            pool=(AvgPool, nn.Identity),
+            norm=nn.Identity if isinstance(self.pool, MaxPool) else (CenterNorm, nn.Identity),
+            pool=tuple(_POOLS.values()),
             fc=(NormalizedLinear, nn.Identity),
         )
-        pool = self.pool.prove(size) if isinstance(self.pool, AvgPool) else LayerBound(1.0, "none", size)
+        pool = (
+            self.pool.prove(size) if isinstance(self.pool, LipschitzLayer) else LayerBound(1.0, "none", size)
+        )
         matrix, rounding = Enclosure.exact(torch.eye(size[0])), pool.rounding
         if isinstance(self.fc, NormalizedLinear):
-            if not isinstance(self.pool, AvgPool):
-                raise CertificationError("its classifier needs global_pool='avg'")
             matrix = self.fc.matrix(pool.output_size)
             rounding = rounding.then(self.fc.rounding(pool.output_size))
         if isinstance(self.norm, CenterNorm):

@@ -9,11 +9,12 @@ import math
 import torch
 import torch.nn.functional as F
 from timm.layers import register_notrace_module
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..bounds import Enclosure, Rounding, WorstCase, matrix_norm, product_up, round_up
 from ..errors import InputError
-from .base import LayerBound, LipschitzLayer, Size, provable, weights
+from ..proof import LayerBound, Size, provable
+from .base import INACTIVE, LipschitzLayer, weights
 
 FREQUENCIES = 16
 """How many of the lowest can be damped, along each side."""
@@ -38,7 +39,7 @@ def _coefficients(x: Tensor, channels: Tensor, rows: Tensor, columns: Tensor) ->
     return (channels @ planes.flatten(2)).reshape(planes.shape)
 
 
-def _filtered(x: Tensor, damping: Tensor, channels: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+def filtered(x: Tensor, damping: Tensor, channels: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
     damped = _coefficients(x, channels, rows, columns) * damping.transpose(1, 2)
     planes = (channels.T @ damped.flatten(2)).reshape(damped.shape)
     return x - (planes @ rows).transpose(2, 3) @ columns
@@ -63,10 +64,11 @@ class InputFilter(LipschitzLayer):
         self.register_buffer("damping", torch.zeros(shape, device=device, dtype=dtype))
 
     def forward(self, x: Tensor) -> Tensor:
-        damping, channels, rows, columns = self._factors(x.shape[2], x.shape[3], x)
-        return _filtered(x, damping, channels, rows, columns)
+        damping, channels, rows, columns = self.factors(x.shape[2], x.shape[3], x)
+        return filtered(x, damping, channels, rows, columns)
 
-    def _factors(self, height: int, width: int, like: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def factors(self, height: int, width: int, like: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Give the damping at this size, and the cosines over channels, rows and columns."""
         damping = self.damping[:, :height, :width]
         channels, rows, columns = damping.shape
         return (
@@ -92,7 +94,7 @@ class InputFilter(LipschitzLayer):
         if not 0 < limit < math.inf:
             raise InputError(f"The filter's limit must be a positive number; got {limit!r}")
         sample = images[:: math.ceil(len(images) / _MOST_FITTED_IMAGES)]
-        _, *bases = self._factors(images.shape[2], images.shape[3], torch.empty(0, dtype=torch.float64))
+        _, *bases = self.factors(images.shape[2], images.shape[3], torch.empty(0, dtype=torch.float64))
         parts = sample.split(max(1, _NUMBERS_AT_A_TIME // images[0].numel()))
         found = torch.cat([_coefficients(part.cpu().double(), *bases) for part in parts]).transpose(2, 3)
         spread = found.std(0, correction=0) / (255 if images.dtype == torch.uint8 else 1)
@@ -107,8 +109,8 @@ class InputFilter(LipschitzLayer):
         """
         stored = weights(self.damping, size[0], FREQUENCIES, FREQUENCIES).value
         if not stored.any():
-            return LayerBound(1.0, "at rest", size)
-        _, *bases = self._factors(size[1], size[2], stored)
+            return LayerBound(1.0, INACTIVE, size)
+        _, *bases = self.factors(size[1], size[2], stored)
         norms = [matrix_norm(Enclosure.exact(basis)) for basis in bases]
         most, least = (
             product_up([max(float(end), 0), *norms, *norms]) for end in (stored.max(), -stored.min())
@@ -128,26 +130,8 @@ class InputFilter(LipschitzLayer):
             norm, "eigenvalues", size, rounding.plus_input(), worst_case=worst_case.plus_input()
         )
 
-    def at_rest(self) -> nn.Module | None:
-        return None if self.damping.any() else nn.Identity()
-
-    def prepared(self, size: Size) -> nn.Module:
-        return _PreparedFilter(*self._factors(size[1], size[2], self.damping))
-
     def extra_repr(self) -> str:
         return str(len(self.damping))
-
-
-class _PreparedFilter(nn.Module):
-    """The filter at one size, with its cosines worked out."""
-
-    def __init__(self, *factors: Tensor) -> None:
-        super().__init__()
-        for name, factor in zip(("damping", "channels", "rows", "columns"), factors, strict=True):
-            self.register_buffer(name, factor.contiguous())
-
-    def forward(self, x: Tensor) -> Tensor:
-        return _filtered(x, *self.buffers())
 
 
 def default_limit(height: int, width: int) -> float:

@@ -1,7 +1,6 @@
 """Normalisation that never divides by anything learnt from the input."""
 
 import math
-from collections.abc import Sequence
 
 import torch
 from timm.layers import register_notrace_module
@@ -10,10 +9,9 @@ from torch import Tensor, nn
 from ..bounds import Enclosure, Rounding, WorstCase, matrix_norm, round_up
 from ..bounds.arithmetic import frobenius_up
 from ..errors import CertificationError
-from ..proof.narrow import Channels, NarrowNorm
+from ..proof import LayerBound, Size, provable
 from . import fused
-from .base import LayerBound, LipschitzLayer, Size, provable, weights
-from .prepared import Translation
+from .base import LipschitzLayer, weights
 
 
 @provable
@@ -84,14 +82,6 @@ class CenterNorm(LipschitzLayer):
             matrix_norm(matrix), "cholesky", size, self.rounding(size), worst_case=self.worst_case(size)
         )
 
-    def writes(self, width: int) -> Tensor:
-        """Mark the channels in which the output can be other than zero."""
-        return (self._gain(width).value != 0) | (weights(self.bias, width).value != 0)
-
-    def narrow_part(self, channels: Channels, wanted: Sequence[int]) -> NarrowNorm:
-        gain, bias = self._gain(channels.width).value, weights(self.bias, channels.width).value
-        return NarrowNorm(channels, wanted, gain, bias)
-
     def _gain_and_offset(self, size: Size) -> tuple[float, float]:
         channels, height, width = size
         gain = float(self._gain(channels).magnitude.max()) * channels / (channels - 1)
@@ -155,9 +145,6 @@ class BatchCenter(LipschitzLayer):
         offset = frobenius_up(shift) * math.sqrt(height * width)
         rounding = Rounding.of(math.prod(size), offset=offset)
         return LayerBound(1.0, "translation", size, rounding, worst_case=WorstCase(2, 1.0, offset))
-
-    def prepared(self, size: Size) -> nn.Module:
-        return Translation((self.bias - self.running_mean)[:, None, None])
 
     def extra_repr(self) -> str:
         return str(len(self.bias))

@@ -2,13 +2,12 @@
 
 import torch
 from timm.layers import register_notrace_module
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..errors import CertificationError
-from ..proof.narrow import BatchLast, Channels, Narrowed, NarrowShift
+from ..proof import LayerBound, Size, provable
 from . import fused
-from .base import LayerBound, LipschitzLayer, Size, provable
-from .prepared import Gather
+from .base import LipschitzLayer
 
 
 @provable
@@ -44,20 +43,6 @@ class Shift(LipschitzLayer):
         if self.divisions < 4:
             raise CertificationError(f"it needs at least four divisions, and has {self.divisions}")
         return LayerBound(1.0, "permutation", size)
-
-    def prepared(self, size: Size) -> nn.Module:
-        channels, height, width = size
-        if not self.circular or channels < self.divisions:
-            return self
-        positions = torch.arange(height * width).view(1, 1, height, width).expand(1, channels, -1, -1)
-        return Gather(self(positions)[0, : channels // self.divisions * 4].flatten(1).T.contiguous())
-
-    def narrowed(self, channels: Channels | None) -> Narrowed | None:
-        if channels is None or self.circular or self.divisions < 4:
-            return None
-        group = channels.width // self.divisions
-        directions = [min(channel // group, 4) if group else 4 for channel in channels.held]
-        return (BatchLast(NarrowShift(directions)) if min(directions) < 4 else nn.Identity()), channels
 
     def extra_repr(self) -> str:
         return f"divisions={self.divisions}, circular={self.circular}"

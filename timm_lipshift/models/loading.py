@@ -10,23 +10,17 @@ import timm
 import torch
 
 from ..errors import InputError
+from ..proof import Certifiable
 from .base import CertifiedModel
 from .builder import OPTIONS
-from .hub_cache import or_cached
 from .registry import IMPORT_HINT, is_ours, is_users
 
 
 def open_model(source: str | Path, **arguments: Any) -> CertifiedModel:
     """Load a timm name, `hf-hub:REPO`, an exported folder or a run's folder, in eval mode."""
     name = timm_name(source)
-
-    def create(name: str) -> torch.nn.Module:
-        return timm.create_model(name, pretrained=True, **arguments)
-
     try:
-        model = or_cached(
-            name.partition(":")[2], lambda: create(name), lambda folder: create(f"local-dir:{folder}")
-        )
+        model = timm.create_model(name, pretrained=True, **arguments)
     except InputError:
         raise
     except Exception as error:  # timm, the Hub client and safetensors each raise their own kinds
@@ -57,7 +51,7 @@ def timm_name(source: str | Path) -> str:
     )
 
 
-def class_names(model: CertifiedModel) -> tuple[str, ...]:
+def class_names(model: Certifiable) -> tuple[str, ...]:
     """Give the names that the model was trained with, else its class numbers."""
     cfg = getattr(model, "pretrained_cfg", {})
     names = cfg.get("label_names")
@@ -66,12 +60,15 @@ def class_names(model: CertifiedModel) -> tuple[str, ...]:
     return tuple(map(str, names if names and len(names) == model.num_classes else range(model.num_classes)))
 
 
-def shape_of(model: CertifiedModel) -> dict[str, Any]:
+def shape_of(model: Certifiable) -> dict[str, Any]:
     """Give the arguments that, with the weights, fix what a model of either family computes."""
     recorded = getattr(model, "_model_args", {})
     # An option that is off is the same as one that was never named.
     names = [name for name in model.shape_arguments if name not in OPTIONS or recorded.get(name)]
-    return json.loads(json.dumps({name: recorded[name] for name in names if name in recorded}))
+    shape = {name: recorded[name] for name in names if name in recorded}
+    if isinstance(model, CertifiedModel) and model.head.pool_type == "max":
+        shape["global_pool"] = "max"
+    return json.loads(json.dumps(shape))
 
 
 def weights_digest(model: torch.nn.Module) -> str:

@@ -36,12 +36,15 @@ def architectures() -> list[str]:
     return list(filter(is_architecture, timm.list_models()))
 
 
-def sketch_of(name: str, architecture: str | None = None, **arguments: Any) -> CertifiedModel:
+def empty_model(name: str, architecture: str | None = None, **arguments: Any) -> CertifiedModel:
     """Build a model for its shape, and draw no random numbers. Name the `architecture` of an export."""
     if is_ours(architecture or name):
         return timm.create_model(name, **arguments, device="meta")  # type: ignore[return-value]
     with torch.random.fork_rng([]):
         return create_users(name, **arguments)
+
+
+sketch_of = empty_model
 
 
 def create_users(name: str, **arguments: Any) -> CertifiedModel:

@@ -1,8 +1,7 @@
-"""Give an ordinary classifier the certificate of this package's own models."""
+"""Give an ordinary network the guarantees of this package's own models."""
 
-import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import chain
 from typing import Any, NamedTuple, NoReturn
@@ -11,15 +10,14 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from ..bounds import Certificate
 from ..errors import CertificationError, InputError
-from ..layers import LayerBound
-from ..layers.base import as_size
-from ..models.base import DEFAULT_EPS, CertifiedModel, as_classes, as_eps
-from ..models.pixels import as_pixels
+from ..models import CertifiedModel
+from ..proof import Size
+from ..proof.arguments import as_size
 from ..proof.cache import private_arithmetic
-from ..proof.inference import device_of_pass, require_true_float32, strict_arithmetic, without_cudnn
-from ..proof.limits import MOST_NUMBERS, require_affordable_size, require_within
+from ..proof.inference import strict_arithmetic, without_cudnn
+from ..proof.limits import require_affordable_size
+from .ends import Key, chosen_tensor, end_of, key_of_logits, tensors_in
 from .graph import Graph, Node, Result, leaves, portable, restored
 from .proof import GraphProof
 from .recording import is_being_traced, name_place, record
@@ -28,8 +26,6 @@ from .state import State, private_copy
 Channelwise = float | Sequence[float] | Tensor
 
 _AGREEMENT = 1e-3
-# No radius of a quarter of one grey level, under such a bound, is the bound's fault.
-_USELESS_RADIUS, _HUGE_BOUND = 1e-3, 1e3
 
 
 class _Record(NamedTuple):
@@ -51,8 +47,9 @@ def certifiable(
     mean: Channelwise | None = None,
     std: Channelwise | None = None,
     classes: Sequence[str] | None = None,
+    output: Key | None = None,
 ) -> "CertifiableNetwork":
-    """Wrap a classifier, so that it takes [0, 1] pixels and has `certify`.
+    """Wrap a network, so that it takes [0, 1] pixels and has `certify` and `output_bounds`.
 
     The model shares the network's parameters, and trains as the network does. Raises `CertificationError`,
     naming the operation and its module, if the network does anything that has no proven bound.
@@ -62,9 +59,11 @@ def certifiable(
         input_size: (channels, height, width). The proof is for this size alone.
         mean: One number, or one for each channel. It is applied inside the bound, as `std` is.
         std: Likewise.
-        classes: The names of the classes, in the order of the logits.
+        classes: The names of the classes, in the order of the logits. One logit has two classes.
+        output: Where the network gives several tensors, the position or name of the one to certify.
+            By default it is the one that plainly holds the logits.
     """
-    model = CertifiableNetwork(net, input_size, mean, std, classes)
+    model = CertifiableNetwork(net, input_size, mean, std, classes, output)
     model.layer_bounds()
     return model
 
@@ -85,6 +84,7 @@ class CertifiableNetwork(CertifiedModel):
         mean: Channelwise | None = None,
         std: Channelwise | None = None,
         classes: Sequence[str] | None = None,
+        output: Key | None = None,
     ) -> None:
         nn.Module.__init__(self)  # it has no stem, stages or head
         if not isinstance(net, nn.Module):
@@ -92,13 +92,18 @@ class CertifiableNetwork(CertifiedModel):
         if len(size := as_size(input_size)) != 3:
             raise InputError(f"input_size must be (channels, height, width); got {input_size!r}")
         require_affordable_size(size, "An input")
-        self.net, self.training = net, net.training
+        self.net, self.training, self.output = net, net.training, output
         self.in_chans, self.img_size = size[0], (size[1], size[2])
-        like = self._like()
+        like = self.like()
         for name, values in (("mean", mean), ("std", std)):
             self.register_buffer(name, None if values is None else _by_channel(name, values, size[0], like))
-        graph = self._recorded()[0]
-        self.num_classes = graph.nodes[graph.output].shape[1]
+        self._output_keys: list[Key] = []
+        graph, copy = self._recorded()
+        if keys := copy._output_keys:
+            self.output = keys[0] if len(keys) == 1 else key_of_logits(dict(self._record_each(keys)))
+            graph = self._recorded()[0]
+        self._end = end_of(graph)
+        self.num_classes = max(graph.nodes[graph.output].size, 2)
         if classes is not None:
             if isinstance(classes, str) or len(set(map(str, classes))) != len(classes):
                 raise InputError("classes must be a list of distinct names")
@@ -113,7 +118,7 @@ class CertifiableNetwork(CertifiedModel):
         if is_being_traced(x) or any(part.training for part in self.net.modules()):
             return self._through_net(x)
         with without_cudnn(x):
-            is_open = x.shape[1:] == self._size(None) and not isinstance(self.net, _Replay)
+            is_open = x.shape[1:] == self._size() and not isinstance(self.net, _Replay)
             if not is_open or (graph := self._current_graph()) is None:
                 return self._through_net(x)
             if not self._is_watched():
@@ -143,41 +148,34 @@ class CertifiableNetwork(CertifiedModel):
 
     def _through_net(self, x: Tensor) -> Tensor:
         x = x if self.mean is None else x - self.mean
-        return self.net(x if self.std is None else x / self.std)
+        result = self.net(x if self.std is None else x / self.std)
+        if self.output is not None:
+            return chosen_tensor(result, self.output)
+        if isinstance(result, Tensor):
+            return result
+        # This is the constructor's first record, after which it chooses among these.
+        tensors = tensors_in(result)
+        self._output_keys = ["logits"] if "logits" in tensors else list(tensors)
+        return tensors[self._output_keys[0]] if tensors else result
 
-    def certify(self, x: Tensor, eps: float = DEFAULT_EPS, exact: bool | None = None) -> Certificate:
-        """As `CertifiedModel.certify`, for images of `input_size`, and the weights as they are now."""
-        radius_wanted, exact = as_eps(eps), None if exact is None else bool(exact)
-        like = torch.empty(0, dtype=torch.float64, device="cpu") if exact else self._like()
-        pixels = as_pixels(x, self.in_chans, like)
-        proof = self._proof(tuple(pixels.shape[1:]))
-        with private_arithmetic(), strict_arithmetic(like.device) as require_unchanged:
-            if not exact:
-                require_true_float32(like.device)
-            label, radius = proof.certify(pixels.to(device_of_pass(exact, like)), exact, require_unchanged)
-        if len(radius) and radius.max() < _USELESS_RADIUS:
-            _explain_if_huge(proof.layer_bounds())
-        device = "cpu" if x.device.type == "mps" else x.device  # it has no float64
-        return Certificate(label.to(device), radius.to(device), (radius > radius_wanted).to(device))
+    def _record_each(self, keys: Sequence[Key]) -> Iterator[tuple[Key, Graph]]:
+        for key in keys:
+            self.output = key
+            with suppress(CertificationError):  # a tensor that does not follow from the images
+                yield key, self._recorded()[0]
 
-    def layer_bounds(self, input_size: int | Sequence[int] | None = None) -> list[LayerBound]:
-        """Give the proven bound of each layer or branching block, but for those of exactly 1."""
-        return self._proof(input_size).layer_bounds()
+    def class_logits(self, outputs: Tensor) -> Tensor:
+        return super().class_logits(self._end.undone(outputs))
 
-    def margin_lipschitz(
-        self, input_size: int | Sequence[int] | None = None, classes: Tensor | Sequence[int] | None = None
-    ) -> Tensor:
-        proof = self._proof(input_size)
-        rows = as_classes(classes, proof.classes)
-        require_within(len(rows) * proof.classes, MOST_NUMBERS, "Ask for fewer `classes`. Too many bounds")
-        with private_arithmetic():
-            return proof.margins(rows).scatter(1, rows[:, None], 0.0)
+    @property
+    def trusted_rules(self) -> tuple[str, ...]:
+        return getattr(self._proof().steps, "trusted_rules", ())
 
     def frozen(self) -> "CertifiableNetwork":
         """Give a model of just the proven operations, with all weights worked out and fixed, in eval mode."""
         proof, names = self._proof(), getattr(self, "pretrained_cfg", {}).get("label_names")
         with torch.inference_mode(False):
-            model = CertifiableNetwork(_Replay(proof.graph), self._size(None), classes=names).eval()
+            model = CertifiableNetwork(_Replay(proof.graph), self._size(), classes=names).eval()
         model.source, model.value_range = self.source, self.value_range
         model._model_args = {"graph": proof.graph.form_digest()}  # type: ignore[assignment]
         _PROOFS[model] = proof  # it is compared before each use
@@ -185,7 +183,7 @@ class CertifiableNetwork(CertifiedModel):
 
     def extra_repr(self) -> str:
         """Attacks that are kept on disk go by this, and the weights alone do not fix the network."""
-        return ", ".join(map(str, (self._size(None), *getattr(self, "_model_args", {}).values())))
+        return ", ".join(map(str, (self._size(), *getattr(self, "_model_args", {}).values())))
 
     def narrow_trunk(self, x: Tensor) -> None:
         return None
@@ -195,7 +193,7 @@ class CertifiableNetwork(CertifiedModel):
 
     trunk_steps = frozen_view
 
-    def _like(self) -> Tensor:
+    def like(self) -> Tensor:
         """Give an empty tensor of the type and device that the network computes in."""
         held = (
             tensor for tensor in chain(self.net.parameters(), self.buffers()) if tensor.is_floating_point()
@@ -210,28 +208,30 @@ class CertifiableNetwork(CertifiedModel):
             raise CertificationError("Cannot certify a network whose weights have no values yet")
         return torch.empty(0, dtype=like.dtype, device=like.device)
 
+    _like = like
+
     def _probe(self, images: int) -> Tensor:
-        like, stream = self._like(), torch.Generator().manual_seed(0)
-        pixels = torch.rand(images, *self._size(None), generator=stream, dtype=like.dtype, device="cpu")
+        like, stream = self.like(), torch.Generator().manual_seed(0)
+        pixels = torch.rand(images, *self._size(), generator=stream, dtype=like.dtype, device="cpu")
         return pixels.to(like.device)
 
-    def _recorded(self) -> tuple[Graph, nn.Module]:
+    def _recorded(self) -> tuple[Graph, Any]:
         probe = self._probe(2)
         with torch.inference_mode(False), strict_arithmetic(probe.device):
             copy = private_copy(self)
             return record(copy, probe), copy
 
-    def _proof(self, input_size: int | Sequence[int] | None = None) -> GraphProof:
-        if (size := self._size(input_size)) != self._size(None):
+    def _proof(self, size: Size | None = None) -> GraphProof:
+        if size not in (None, self._size()):
             raise CertificationError(
-                f"This network is proven for images of size {self._size(None)}, not {size}. "
+                f"This network is proven for images of size {self._size()}, not {size}. "
                 "Resize them, or call certifiable with that input_size"
             )
         state, (graph, copy), proof = State(self), self._recorded(), _PROOFS.get(self)
-        if proof is None or not proof.graph.equals(graph):
-            with torch.inference_mode(False), strict_arithmetic(self._like().device):
+        if proof is None or not proof.graph.equals(graph) or not _is_like(proof.like(), self.like()):
+            with torch.inference_mode(False), strict_arithmetic(self.like().device):
                 with private_arithmetic():
-                    proof = GraphProof(graph)
+                    proof = GraphProof(graph, self.like())
                 self._require_repeatable(graph, record(copy, self._probe(3)))
                 _require_same_logits(graph, copy, self._probe(5))
                 for x in (self._probe(1), self._probe(2).contiguous(memory_format=torch.channels_last)):
@@ -254,7 +254,7 @@ class CertifiableNetwork(CertifiedModel):
         warnings.warn(
             "This network changes its weights a little at each pass, even in eval mode, so certificates do "
             "not cover net(x). Predict with model(x) or model.frozen(), which hold them still",
-            stacklevel=4,
+            stacklevel=5,
         )
 
 
@@ -272,6 +272,10 @@ class _Replay(nn.Module):
         places = [*(node.place for node in nodes[1:]), ""]
         graph = Graph(nodes, list(self.constants), self.output)
         return graph.run(x, visit=lambda index, _: name_place(x, places[index]))
+
+
+def _is_like(first: Tensor, second: Tensor) -> bool:
+    return (first.dtype, first.device) == (second.dtype, second.device)
 
 
 def _by_channel(name: str, values: Any, channels: int, like: Tensor) -> Tensor:
@@ -344,16 +348,3 @@ def _require_same_logits(graph: Graph, net: nn.Module, x: Tensor) -> None:
 
 def _agree(first: Tensor, second: Tensor) -> bool:
     return bool((first - second).abs().max() <= _AGREEMENT * first.abs().max())
-
-
-def _explain_if_huge(bounds: list[LayerBound]) -> None:
-    if (total := math.prod(bound.lipschitz for bound in bounds)) > _HUGE_BOUND:
-        worst = sorted(bounds, key=lambda bound: bound.lipschitz, reverse=True)[:3]
-        named = ", ".join(f"{bound.lipschitz:.3g} at {bound.name}" for bound in worst)
-        warnings.warn(
-            f"This network's proven Lipschitz bound is {total:.2g}, so its radii are true but too small to "
-            f"certify anything. The bound is the product of its layers' gains (the largest: {named}), and "
-            "ordinary training does not hold those down. Train it with a loss that counts the bound, "
-            "or train a model that is built for it, with `lipshift train`",
-            stacklevel=3,
-        )

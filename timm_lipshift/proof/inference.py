@@ -15,7 +15,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..bounds.allowance import Exact
 from ..errors import CertificationError
 
 Setting = tuple[Any, str, tuple[object, ...]]
@@ -116,11 +115,6 @@ def _overridden(settings: Sequence[Setting]) -> Iterator[Callable[[], bool]]:
             for override in held:
                 override.threads.remove(thread)
             _release_unused()
-
-
-def device_of_pass(exact: Exact, like: Tensor) -> torch.device:
-    """Say where pixels such as `like` are certified. Of all GPUs, only CUDA's are sure to have float64."""
-    return like.device if exact is False or like.is_cuda else torch.device("cpu")
 
 
 def without_cudnn(x: Tensor) -> AbstractContextManager[object]:

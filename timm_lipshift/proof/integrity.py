@@ -2,12 +2,15 @@
 
 import inspect
 from collections.abc import Iterator
+from typing import TypeVar
 
 import torch
 from timm.layers import DropPath
 from torch import nn
 
 from ..errors import CertificationError
+
+ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 IDENTITIES_AT_INFERENCE = (nn.Identity, nn.Dropout, DropPath)
 _BOOKKEEPING = frozenset(vars(nn.Module()))
@@ -25,13 +28,15 @@ _ATTRIBUTES: dict[type, dict[str, object]] = {}
 _BUILT_IN: set[type] = {*IDENTITIES_AT_INFERENCE, nn.Sequential}
 
 
-def register(cls: type[nn.Module]) -> None:
+def provable(cls: type[ModuleT]) -> type[ModuleT]:
+    """Vouch that a class's `prove` bounds its `forward` in eval mode. Subclasses do not inherit this."""
     own = (name for base in cls.__mro__ if base not in (nn.Module, nn.Sequential) for name in vars(base))
     names = {"forward", *(name for name in own if not name.startswith("__"))}
     _METHODS[cls] = {name: getattr(cls, name) for name in names if inspect.isfunction(getattr(cls, name))}
     if _is_ours(cls):
         _BUILT_IN.add(cls)
         _ATTRIBUTES.update({base: dict(vars(base)) for base in cls.__mro__ if _is_ours(base)})
+    return cls
 
 
 def _is_ours(cls: type) -> bool:
@@ -39,12 +44,19 @@ def _is_ours(cls: type) -> bool:
 
 
 for _known in (*IDENTITIES_AT_INFERENCE, nn.Sequential):
-    register(_known)
+    provable(_known)
 
 
 def is_built_in(module: nn.Module) -> bool:
     """Such a module reads nothing but its own attributes, so they tell whether it has changed."""
     return type(module) in _BUILT_IN
+
+
+def users_layers(module: nn.Module) -> tuple[str, ...]:
+    """Name the classes inside a module that bring a `prove` which is not this package's."""
+    classes = {type(part) for part in module.modules() if not is_built_in(part) and hasattr(part, "prove")}
+    authors = {_author_of_proof(cls) for cls in classes} - _BUILT_IN
+    return tuple(sorted(f"{cls.__module__}.{cls.__qualname__}" for cls in authors if cls))
 
 
 def classes_are_intact() -> bool:
@@ -89,11 +101,15 @@ def _class_objections(cls: type) -> Iterator[str]:
 
 def _inherited_proof_objections(cls: type) -> Iterator[str]:
     """A proof that is inherited from this package describes the methods that it was written beside."""
-    author = next((base for base in cls.__mro__ if "prove" in vars(base)), None)
+    author = _author_of_proof(cls)
     if author in _BUILT_IN:
         for key, method in _METHODS[author].items():
             if key not in _HARMLESS and getattr(cls, key) is not method:
                 yield f"it overrides '{key}', but inherits the proof of {author.__name__}; give it a `prove`"
+
+
+def _author_of_proof(cls: type) -> type | None:
+    return next((base for base in cls.__mro__ if "prove" in vars(base)), None)
 
 
 def _objections(module: nn.Module) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Run layers on the channels that can be other than zero, and on no others.
+"""Layers that run on the channels that can be other than zero, and on no others.
 
 Each does its wide layer's operations in the same order, less the terms that are exactly zero. So it computes
 the same function, and rounds no more. Tensors are NCHW in name, and lie in memory with the batch last: then a
@@ -28,10 +28,6 @@ class Channels(NamedTuple):
     def where(cls, mask: Tensor) -> "Channels":
         """To hold a channel of zeros is harmless, and spares all that follows from empty tensors."""
         return cls(mask.nonzero()[:, 0].tolist() or [0], len(mask))
-
-
-Narrowed = tuple[nn.Module, Channels]
-"""What stands in for a layer, and the channels that it gives."""
 
 
 class BatchLast(nn.Sequential):

@@ -1,4 +1,4 @@
-"""Resting blocks, kernels with one tap and unused channels: the same function and a true bound, for less."""
+"""Inactive blocks, kernels with one tap and unused channels: the same function and a true bound, for less."""
 
 import json
 import math
@@ -18,9 +18,8 @@ from timm_lipshift import CertificationError
 from timm_lipshift.audit import Certification, pgd_l2, verify, write_certificate
 from timm_lipshift.bounds import Enclosure, convolution_bound
 from timm_lipshift.errors import CheckFailedError
-from timm_lipshift.layers import LiResConv
-from timm_lipshift.models import lipshift
-from timm_lipshift.models.lipshift import Block
+from timm_lipshift.layers import LiResConv, blocks
+from timm_lipshift.layers.blocks import Block
 
 seeds = st.integers(0, 2**31)
 CENTRE = torch.tensor([[0, 0, 0], [0, 1, 0], [0, 0, 0]])
@@ -32,7 +31,7 @@ def wide(model, x):
 
 
 def sparse_model(seed, **arguments):
-    """Zeros anywhere: whole channels of any weight, and blocks that rest, have one tap, or have all nine."""
+    """Zeros anywhere: whole channels of any weight, and blocks with no tap, one tap or all nine."""
     torch.manual_seed(seed)
     model = small_model("lipshift", 0.3, **{"depths": (3, 2), **arguments})
     for tensor in model.state_dict().values():
@@ -72,7 +71,7 @@ class Products(TorchFunctionMode):
 def test_narrow_layers_compute_the_same_function_and_gradient(seed, height, width, divisions):
     model = sparse_model(seed, shift_divisions=divisions).double()
     x = torch.rand(3, 3, height, width, dtype=torch.float64, requires_grad=True)
-    assert model._narrow_features(x) is not None
+    assert model.narrow_trunk(x) is not None
     results = [(y, torch.autograd.grad(y.square().sum(), x)[0]) for y in (model(x), wide(model, x))]
     torch.testing.assert_close(*results, rtol=1e-10, atol=1e-12)
 
@@ -116,8 +115,8 @@ def test_the_rounding_of_a_centre_tap_covers_the_wide_convolution(fill):
 
 def test_placing_costs_only_the_skip_connections_and_a_small_allowance(placed):
     model, x = placed, torch.rand(50, 3, 8, 8)
-    blocks = [bound.lipschitz for bound in model.layer_bounds() if bound.method == "centre tap"]
-    assert blocks == pytest.approx([2**12 + 1] * 5, rel=1e-6)
+    gains = [bound.lipschitz for bound in model.layer_bounds() if bound.method == "centre tap"]
+    assert gains == pytest.approx([2**12 + 1] * 5, rel=1e-6)
     label, radius, _ = model.certify(x)
     ideal = ideal_radius(model, x, label)
     assert (radius <= ideal.clamp_min(0)).all() and (radius > ideal - 5e-4).all()
@@ -170,7 +169,7 @@ def test_forward_follows_edits_hooks_modes_and_weights_that_learn(placed):
 
 
 @pytest.mark.parametrize("value", [math.nan, math.inf, 3e38])
-def test_a_resting_kernel_reaches_no_path_so_it_need_not_be_compared(value):
+def test_an_inactive_kernel_reaches_no_path_so_it_need_not_be_compared(value):
     model, x = small_model("lipshift"), torch.rand(2, 3, 8, 8)
     model.stages[1][1].scale.data.zero_()
     logits, view = model(x), model.frozen_view()
@@ -187,7 +186,7 @@ def test_a_resting_kernel_reaches_no_path_so_it_need_not_be_compared(value):
 
 
 def as_any_kernel(kernel, size):
-    """The bound of release 0.1.0."""
+    """The bound that the earliest stored certificates hold."""
     padding = (1 - kernel.value.shape[2] // 2,) * 4
     parts = (torch.nn.functional.pad(part, padding) for part in (kernel.value, kernel.magnitude))
     return convolution_bound(Enclosure(*parts, kernel.roundings), *size[1:])
@@ -197,7 +196,7 @@ def test_a_certificate_with_the_looser_bound_of_a_centre_tap_still_verifies(tmp_
     model, images, path = sparse_model(1), tmp_path / "images.npz", tmp_path / "certificate.json"
     np.savez(images, image=np.random.default_rng(0).integers(256, size=(3, 8, 8, 3), dtype=np.uint8))
     with monkeypatch.context() as patch:
-        patch.setattr(lipshift, "kernel_bound", as_any_kernel)
+        patch.setattr(blocks, "kernel_bound", as_any_kernel)
         write_certificate(Certification(deepcopy(model), images), path)
     claimed = json.loads(path.read_text())
     assert verify(path, model).lipschitz > model.lipschitz_constant() * (1 + 1e-5)
