@@ -35,6 +35,9 @@ def forward(layer, x):
             return x
         case layers.PixelNorm():
             return (x - 0.5) / layer.std
+        case layers.InputFilter():  # its rounded cosines are weights like any others
+            damping, *bases = map(exact, layer.factors(*x.shape[1:], torch.empty(0, dtype=torch.float64)))
+            return x - along_each(damping * along_each(x, bases), [basis.T for basis in bases])
         case layers.CenterNorm():
             centred = (x - x.sum(0) / len(x)) * len(x) / (len(x) - 1)
             return centred * by_channel(layer.weight) + by_channel(layer.bias)
@@ -55,6 +58,8 @@ def forward(layer, x):
             return x + by_channel(layer.scale) * convolve(padded, layer.weight, layer.bias, 1)
         case layers.AvgPool():
             return x.sum((1, 2)) / x[0].size
+        case layers.MaxPool():
+            return x.max((1, 2))
         case layers.NormalizedLinear():
             return np.array([(row * x).sum() / (length(row) or 1) for row in exact(layer.weight)]) + exact(
                 layer.bias
@@ -67,10 +72,16 @@ def forward(layer, x):
             return forward(layer.conv, forward(layer.norm, x))
         case Block():
             x = forward(layer.shift, x)
-            return x + by_channel(layer.scale) * forward(
-                layer.act, forward(layer.conv, forward(layer.norm, x))
-            )
+            branch = forward(layer.act, forward(layer.conv, forward(layer.norm, x)))
+            skip = x if layer.skip_gain is None else x * layer.skip_gain.item()
+            return skip + by_channel(layer.scale) * branch
     raise NotImplementedError(layer)
+
+
+def along_each(x, matrices):
+    for matrix in matrices:
+        x = np.tensordot(x, matrix, (0, 1))
+    return x
 
 
 def convolve(x, kernel, bias, stride):

@@ -85,6 +85,6 @@ def test_what_would_take_too_long_is_refused_before_it_starts(monkeypatch, call,
 
 
 def test_the_limits_can_be_lifted(monkeypatch):
-    model = small_model("lipshiftv2")
+    model = small_model("lipshiftv2", input_filter=False)
     monkeypatch.setenv("LIPSHIFT_NO_LIMITS", "1")
     assert model.lipschitz_constant(8000) == pytest.approx(model.lipschitz_constant(8) / 1000)

@@ -42,6 +42,7 @@ def sparse_model(seed, **arguments):
     first.scale.data[0] = 1
     for block, kind in zip(others, torch.randint(4, (len(others),)), strict=True):
         block.scale.data *= kind > 0
+        block.skip_gain.fill_(1 if kind % 2 == 0 else block.skip_gain)
         block.conv.weight.data *= CENTRE if kind > 1 else 1
     return model.requires_grad_(False)
 
@@ -116,7 +117,7 @@ def test_the_rounding_of_a_centre_tap_covers_the_wide_convolution(fill):
 def test_placing_costs_only_the_skip_connections_and_a_small_allowance(placed):
     model, x = placed, torch.rand(50, 3, 8, 8)
     gains = [bound.lipschitz for bound in model.layer_bounds() if bound.method == "centre tap"]
-    assert gains == pytest.approx([2**12 + 1] * 5, rel=1e-6)
+    assert gains == pytest.approx([1 + 2**-12] * 5, rel=1e-6)
     label, radius, _ = model.certify(x)
     ideal = ideal_radius(model, x, label)
     assert (radius <= ideal.clamp_min(0)).all() and (radius > ideal - 5e-4).all()
@@ -170,7 +171,7 @@ def test_forward_follows_edits_hooks_modes_and_weights_that_learn(placed):
 
 @pytest.mark.parametrize("value", [math.nan, math.inf, 3e38])
 def test_an_inactive_kernel_reaches_no_path_so_it_need_not_be_compared(value):
-    model, x = small_model("lipshift"), torch.rand(2, 3, 8, 8)
+    model, x = small_model("lipshift", skip_gains=False), torch.rand(2, 3, 8, 8)
     model.stages[1][1].scale.data.zero_()
     logits, view = model(x), model.frozen_view()
     assert view.parts[-2][1].module.conv.weight.untyped_storage().nbytes() == 4
