@@ -44,7 +44,7 @@ def measure(data: str, choices: list[str]) -> str:
         trainer = prepare(config, Path(output))
         for stem in STEMS.keys() & set(choices):
             weight = trainer.model.get_parameter("stages.0.0.conv.weight").requires_grad_(False)
-            matrix = STEMS[stem](trainer.splits.train.images, weight.shape[2])
+            matrix = STEMS[stem](trainer.plan.splits.train.images, weight.shape[2])
             weight.copy_((weight.flatten(1) @ matrix).view_as(weight))
         trainer.fit()
     last = trainer.progress.history[-1]

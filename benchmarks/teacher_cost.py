@@ -20,7 +20,7 @@ from timm_lipshift.teaching import Teacher, default_teacher
 from timm_lipshift.teaching.teacher import first_of_each_class
 from timm_lipshift.training import load_config
 from timm_lipshift.training.config import parse_number
-from timm_lipshift.training.recipe import read_splits
+from timm_lipshift.training.plan import read_splits
 
 
 class Classifier(nn.Module):

@@ -7,12 +7,16 @@ import socket
 import sys
 import threading
 
+import numpy as np
 import torch
 from safetensors.torch import load_file
 from tqdm import tqdm
 
 from lipshift_cli import main
 from timm_lipshift.training.loop import Trainer
+from timm_lipshift.training.planning import plan_for
+from timm_lipshift.training.request import request_for
+from timm_lipshift.utils.distributed import World
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["timm_lipshift.training", "sklearn.datasets", "torch._dynamo"])
@@ -31,6 +35,18 @@ def tiny(output, *more, family="lipshiftv2"):
     """Two epochs of three steps, with dropout and crops."""
     settings = "epochs=2 batch_size=480 model.drop_rate=0.2 data.crop_padding=1 runtime.precision=fp32"
     return ["train", "--data", "digits", "--output", str(output), *FAMILIES[family], *settings.split(), *more]
+
+
+def planned(folder, images, labels, *overrides):
+    """Give the plan of `lipshift train --data` for these images."""
+    request = request_for([f"data.source={saved(folder, images, labels)}", *overrides], output=folder / "run")
+    return plan_for(request, World())
+
+
+def saved(folder, images, labels):
+    np.savez(folder / "train.npz", image=images, label=labels)
+    np.savez(folder / "test.npz", image=images[:40], label=labels[:40])
+    return str(folder)
 
 
 def weights(output):
@@ -54,7 +70,7 @@ def before_step(number, action):
     step = Trainer.step
 
     def patched(self, current):
-        if current == number:
+        if current == number == self.progress.step:  # a trial keeps no count
             action()
         return step(self, current)
 

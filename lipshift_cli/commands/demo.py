@@ -26,7 +26,7 @@ def run(args: Namespace) -> int:
     from timm_lipshift.audit.figures import radius_text
     from timm_lipshift.hub import load_model
     from timm_lipshift.training import load_config, train
-    from timm_lipshift.training.recipe import read_splits
+    from timm_lipshift.training.plan import read_splits
 
     output = args.output or next(path for n in count(1) if not (path := Path(f"runs/demo-{n}")).exists())
     config = load_config("demo", args.overrides)

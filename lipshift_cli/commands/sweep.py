@@ -20,11 +20,12 @@ def run(args: Namespace) -> int:
     from timm_lipshift.errors import InputError
     from timm_lipshift.training.runtime import keep_freed_memory
     from timm_lipshift.training.sweep import load_sweep, run_sweep
+    from timm_lipshift.utils.terminal import printable_lines
 
     keep_freed_memory()
     if os.environ.get("WORLD_SIZE", "1") != "1":
         raise InputError("A sweep runs in one process: start it with `lipshift sweep`, not a launcher")
     output = args.output or Path("runs") / Path(args.sweep).stem
     runs = load_sweep(args.sweep, [*([f"data.source={args.data}"] if args.data else []), *args.overrides])
-    print(run_sweep(runs, output), f"The table and plots are in {output}", sep="\n")
+    print(printable_lines(f"{run_sweep(runs, output)}\nThe table and plots are in {output}"))
     return 0

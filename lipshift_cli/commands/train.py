@@ -1,19 +1,13 @@
 """Train a certified classifier, export it, and measure the export."""
 
-from __future__ import annotations
-
-import re
 import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from signal import SIGINT
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..flags import add_labels, add_visibility
 from ..package import shipped_names
-
-if TYPE_CHECKING:
-    from timm_lipshift.training import TrainConfig
 
 _FLAG_KEYS = {
     "data": "data.source",
@@ -69,23 +63,26 @@ def run(args: Namespace) -> int:
     from timm_lipshift import hub
     from timm_lipshift.errors import InputError
     from timm_lipshift.training import train
-    from timm_lipshift.training.checkpoint import Stopped
-    from timm_lipshift.training.distributed import World
+    from timm_lipshift.training.request import request_for
     from timm_lipshift.training.runtime import keep_freed_memory
+    from timm_lipshift.training.signals import Stopped
+    from timm_lipshift.utils.distributed import World
+    from timm_lipshift.utils.terminal import printable
 
     if (flags := _visibility(args)) and args.push_to_hub is None:
         raise InputError(f"{flags[0]} applies only with --push-to-hub REPO")
-    config, output, keep = _plan(args)
+    request = request_for(overrides_of(args), args.config, args.output, args.resume)
+    config, output = request.config, request.output
     world = World()
     with world.together():
         if args.push_to_hub is not None and world.is_main:
             hub.check_push_access(args.push_to_hub, private=args.private, public=args.public)
     keep_freed_memory()
     try:
-        results = train(config, output, args.resume, keep=keep)
+        results = train(config, output, args.resume, keep=request.given)
     except KeyboardInterrupt as stop:
         if world.is_main:
-            print(f"lipshift: {_how_to_resume(output, args)}", file=sys.stderr)
+            print(printable(f"lipshift: {_how_to_resume(output, args)}"), file=sys.stderr)
         return 128 + (stop.signal if isinstance(stop, Stopped) else SIGINT)
     if results:
         print(summary(results, output, config.data.skip_corrupt))
@@ -99,6 +96,7 @@ def summary(results: dict[str, Any], output: Path, skip_corrupt: bool = False) -
     from timm_lipshift.models.registry import is_users
     from timm_lipshift.terminal import command_line
     from timm_lipshift.training import TrainConfig
+    from timm_lipshift.utils.terminal import printable
 
     lines = [
         f"On {results['images']:,} {results['split']} images: clean {share_text(results['clean'])}, "
@@ -121,49 +119,22 @@ def summary(results: dict[str, Any], output: Path, skip_corrupt: bool = False) -
     if is_users(results.get("model", "")):
         lines.append(f"Wherever it is loaded, first import the module that registers {results['model']}.")
     return "\n".join(
-        [
-            *lines,
-            f"Load it with: import timm, timm_lipshift; "
-            f"timm.create_model({'local-dir:' + str(output / 'model')!r}, pretrained=True)",
-            f"Certify it with: {command_line(command)}",
-        ]
+        map(
+            printable,
+            [
+                *lines,
+                f"Load it with: import timm, timm_lipshift; "
+                f"timm.create_model({'local-dir:' + str(output / 'model')!r}, pretrained=True)",
+                f"Certify it with: {command_line(command)}",
+            ],
+        )
     )
 
 
-def _plan(args: Namespace) -> tuple[TrainConfig, Path, set[str] | None]:
-    """Give the config, the folder and, if the other keys are open to choice, those that the user set."""
-    from timm_lipshift.errors import InputError
-    from timm_lipshift.models.registry import is_ours, is_users
-    from timm_lipshift.training import checkpoint, load_config, shipped_configs
-    from timm_lipshift.training.config import ModelConfig
-    from timm_lipshift.training.finetune import is_from_scratch
-    from timm_lipshift.training.recipe import asks_for_dense
-
-    flags = [
-        f"{key}={getattr(args, flag)}" for flag, key in _FLAG_KEYS.items() if getattr(args, flag) is not None
-    ]
-    overrides = [*flags, *args.overrides]
-    given = {key: value for key, _, value in (word.partition("=") for word in overrides)}
-    model = given.get("model.name", ModelConfig().name)
-    recipe = args.config or (model if model in shipped_configs() else ModelConfig().name)
-    fine_tuning = not args.config and not is_from_scratch(model)
-    name = _tuned_name(model) if fine_tuning else Path(recipe).name.removesuffix(".yaml")
-    output = args.output or Path("runs") / (model if is_users(model) and not args.config else name)
-    if args.config:
-        return load_config(recipe, overrides), output, None
-    if args.resume and (output / "config.yaml").is_file():
-        return load_config(output / "config.yaml", overrides), output, None
-    # A run that was killed before it wrote anything starts again, if the command says what to train.
-    if args.resume and not checkpoint.holds_run(output) and not given.keys() & {"data.source", "model.name"}:
-        raise InputError(f"There is nothing to resume: {output} holds no run")
-    if is_ours(model) and model.startswith("lipshift_") and not asks_for_dense(given):
-        recipe = "lipshift_compact"
-    return load_config(recipe, overrides), output, set(given)
-
-
-def _tuned_name(model: str) -> str:
-    parts = [part for part in re.split(r"[:/\\]", model) if part not in ("", ".", "..", "model")]
-    return f"{parts[-1] if parts else 'model'}-tuned"
+def overrides_of(args: Namespace) -> list[str]:
+    """Each flag stands for one `key=value`."""
+    flags = {key: getattr(args, flag) for flag, key in _FLAG_KEYS.items()}
+    return [*(f"{key}={value}" for key, value in flags.items() if value is not None), *args.overrides]
 
 
 def _how_to_resume(output: Path, args: Namespace) -> str:
@@ -201,3 +172,10 @@ def _push(output: Path, args: Namespace) -> None:
 def _word(path: str | Path) -> str:
     """Keep a path from reading as a flag."""
     return f"./{path}" if str(path).startswith("-") else str(path)
+
+
+def _plan(args: Namespace) -> tuple[Any, Path, Any]:
+    from timm_lipshift.training.request import request_for
+
+    request = request_for(overrides_of(args), args.config, args.output, args.resume)
+    return request.config, request.output, request.given

@@ -14,7 +14,7 @@ from lipshift_cli import parse
 from lipshift_cli.package import shipped_names
 from timm_lipshift.generate import Generation
 from timm_lipshift.training import shipped_configs
-from timm_lipshift.training.sweep import shipped_sweeps
+from timm_lipshift.training.recipes import shipped_sweeps
 
 WATCHED = """
 import atexit, json, runpy, sys

@@ -19,8 +19,8 @@ from timm.models._hub import save_for_hf
 
 from lipshift_cli import main
 from timm_lipshift.data import GeneratedSet, ImageSet, load_splits
-from timm_lipshift.generate import Labeller, Sampler, most_confident
 from timm_lipshift.hub import export_model
+from timm_lipshift.teaching.generation import Labeller, Sampler, most_confident
 
 COMMAND = "generate --diffusion ddpm --labeller model --count 15 --batch-size 8 --steps 2 --output".split()  # noqa: SIM905
 
@@ -171,7 +171,7 @@ def test_a_slightly_wrong_model_samples_its_distribution(schedule):
 
 
 def test_the_main_process_waits_for_the_others_files_and_in_no_barrier(monkeypatch):
-    from timm_lipshift import generate
+    from timm_lipshift.teaching import generation as generate
 
     def play(rank):
         state = SimpleNamespace(

@@ -7,15 +7,21 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from teachers import COLOURS, pictures, save_pictures, save_timm
 from tiny_runs import FAMILIES, assert_same_bits, before_step, in_processes, results
 
 from lipshift_cli import main
+from timm_lipshift.data import ImageSet, Splits
 from timm_lipshift.hub.records import with_run
-from timm_lipshift.teaching import Teacher
-from timm_lipshift.training import load_config, recipe, teaching
+from timm_lipshift.teaching import Teacher, labelling
+from timm_lipshift.training import load_config
+from timm_lipshift.training.defaults import fit_to_extra_images
 from timm_lipshift.training.loop import Trainer
+from timm_lipshift.training.plan import Plan
+from timm_lipshift.training.request import Request
 from timm_lipshift.training.run import prepare
+from timm_lipshift.utils.distributed import World
 
 SMALL = "--data photos data.img_size=8 epochs=2 batch_size=48 data.crop_padding=1 runtime.precision=fp32"
 
@@ -38,7 +44,7 @@ def workspace(tmp_path, monkeypatch):
     """`more` holds 20 new images of each class, 5 foreign ones, 6 copies and a torn file."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("LIPSHIFT_DATA", str(tmp_path / "cache"))
-    monkeypatch.setitem(teaching._CHUNK, "cpu", 16)
+    monkeypatch.setitem(labelling._CHUNK, "cpu", 16)
     save_timm(tmp_path / "teacher")
     for name, colour in COLOURS.items():
         train, test, more = pictures(colour, 40).split([15, 5, 20])
@@ -94,7 +100,9 @@ def test_the_teacher_sees_only_training_labels_and_the_files_own_pixels(monkeypa
     keys = ["data.source=photos", "data.teacher=teacher", "data.unlabelled=more", "data.img_size=8"]
     config = load_config("lipshiftv2_pico", [*keys, "data.validation_fraction=0.2"])
     trainer = prepare(config, Path("run"))
-    assert max(sides) == 24 and trainer.progress.teacher["fitted_images"] == len(trainer.splits.train) == 36
+    assert (
+        max(sides) == 24 and trainer.progress.teacher["fitted_images"] == len(trainer.plan.splits.train) == 36
+    )
     for old, new in (("red", "swap"), ("blue", "red"), ("swap", "blue")):
         Path("photos/test", old).rename(Path("photos/test", new))
     assert prepare(config, Path("run")).progress.data_digest == trainer.progress.data_digest
@@ -133,7 +141,7 @@ def test_stopped_labelling_loses_one_chunk_and_resuming_needs_no_teacher(monkeyp
 
 def in_workspace(cache, rank):
     os.environ["LIPSHIFT_DATA"] = str(cache)
-    teaching._CHUNK["cpu"] = 16
+    labelling._CHUNK["cpu"] = 16
 
 
 def test_processes_share_the_labelling_and_its_errors(tmp_path):
@@ -172,11 +180,17 @@ def test_a_failed_download_and_useless_images_are_one_message_and_leave_nothing(
 
 
 def test_open_settings_are_chosen_again_for_the_extra_images(capsys):
+    def fitted(extra, *given):
+        images = ImageSet(torch.zeros(450, 3, 32, 32, dtype=torch.uint8), torch.arange(450) % 2, ("a", "b"))
+        request = Request(config, Path("run"), given=frozenset(given))
+        plan = Plan(request, World(), Splits(images, images, images, "test"), generated=range(extra))
+        return fit_to_extra_images(plan).config
+
     config = load_config("lipshiftv2_pico", ["epochs=30", "batch_size=32"])
-    chosen, _ = recipe.refit_for_teacher(config, (), 450, 8000, 10**8, 1)
+    chosen = fitted(8000)
     assert (chosen.data.generated_ratio, chosen.batch_size) == (7, 128)
     assert 150_000 < chosen.epochs * 450 * 8 <= 200_000
-    kept, _ = recipe.refit_for_teacher(config, ("epochs", "batch_size"), 450, 3, 10**8, 1)
+    kept = fitted(3, "epochs", "batch_size")
     assert (kept.epochs, kept.batch_size, kept.data.generated_ratio) == (30, 32, 0.04)
     words = [
         "train",
@@ -190,5 +204,5 @@ def test_open_settings_are_chosen_again_for_the_extra_images(capsys):
         "run",
         "max_steps=2",
     ]
-    assert main(words) == 0 and "With the extra images" in capsys.readouterr().err
+    assert main(words) == 0 and " data.generated_ratio=" in capsys.readouterr().err
     assert load_config("run/config.yaml").data.generated_ratio < 2 and main([*words, "--resume"]) == 0

@@ -75,8 +75,8 @@ def test_a_copy_adapts_to_the_images_but_a_model_of_a_task_keeps_its_input(tmp_p
         start(data, tmp_path / "run", f"model.name={name}")
         for name in (BACKBONE, tmp_path / "copy", tmp_path / "task")
     )
-    assert copy.splits.train.images.shape[1:] == (1, 40, 56)
-    assert task.splits.train.images.shape[1:] == (3, 64, 64)
+    assert copy.plan.splits.train.images.shape[1:] == (1, 40, 56)
+    assert task.plan.splits.train.images.shape[1:] == (3, 64, 64)
     torch.testing.assert_close(copy.model.state_dict(), named.model.state_dict())
 
 

@@ -34,7 +34,7 @@ def test_overrides_are_typed_and_paths_stay_text():
         ("loss.temprature=1", "Did you mean loss.temperature"),
         ("model=lipshift_t", "Did you mean model.name"),
         ("epochs=0", "epochs is 0"),
-        ("epochs=true", "epochs is True"),
+        ("epochs=true", "epochs is 'true'"),
         ("epochs=2.5", "epochs is 2.5"),
         ("eps=-1", "eps is -1"),
         ("eps=nan", "finite"),
@@ -48,9 +48,10 @@ def test_overrides_are_typed_and_paths_stay_text():
         ("base=demo", "Only a config file"),
         ("epochs=1:30", "epochs is '1:30'"),
         ("eps=1:30.5", "eps is '1:30.5'"),
-        ("epochs=1e-1", "epochs is '1e-1'"),
-        ("epochs=1e999999999", "valid integer"),
-        ("data.flip=!!bool maybe", "not valid YAML"),
+        ("epochs=1e-1", "epochs is 0.1"),
+        ("epochs=1e999999999", "finite"),
+        ("data.flip=maybe", "valid boolean"),
+        ("epochs=0x10", "epochs is '0x10'"),
         ("batch_size=10000000", "batch_size is 10000000.* 262144"),
         ("accumulation=1e7", "accumulation is 10000000.* 262144"),
         ("data.img_size=100000", "img_size is 100000.* 4096"),
@@ -76,13 +77,14 @@ def test_files_as_editors_save_them(tmp_path, encoding):
     ("text", "message"),
     [
         ("", "key: value"),
+        ("? [a]\n: 1", "Unknown config key"),
         ("- a", "key: value"),
         ("epochs: 1\nepochs: 2", "line 2.*set twice"),
         ("loss: {name: emma}\nloss.name: trades", "twice"),
         ("a: &a [1]\nb: *a", "aliases"),
         ("a: " + "[" * 5000, "deeper"),
         ("#" * 100_000, "too large"),
-        ("epochs: !!python/object/apply:os.getcwd []", "not valid YAML"),
+        ("epochs: !!python/object/apply:os.getcwd []", "valid integer"),
         ("data:\n\tsource: x", "line 2"),
     ],
     ids=lambda value: value[:12],
@@ -131,7 +133,7 @@ def test_there_is_a_recipe_for_each_model():
 
 @pytest.mark.parametrize(
     ("text", "count"),
-    [("0100", 100), ("089", 89), ("1e4", 10_000), ("2.5e+3", 2500), ("1_000", 1000), ("0x10", 16)],
+    [("0100", 100), ("089", 89), ("1e4", 10_000), ("2.5e+3", 2500), ("1_000", 1000)],
 )
 def test_a_count_means_what_it_looks_like(tmp_path, text, count):
     in_file = from_text(tmp_path, f"max_steps: {text}\nmodel:\n  widths: [{text}]")

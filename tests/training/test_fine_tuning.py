@@ -72,7 +72,7 @@ def test_other_classes_get_a_new_head_and_the_models_own_input(trained, parity, 
 def test_a_new_head_classifies_before_the_first_step(trained, parity, tmp_path):
     trainer = start(trained, parity, tmp_path, "data.img_size=[8,7]")
     assert trainer.model.img_size == (8, 7)
-    assert evaluate(trainer.model, trainer.splits.test)["clean"] > 0.75
+    assert evaluate(trainer.model, trainer.plan.splits.test)["clean"] > 0.75
 
 
 def test_resuming_needs_no_starting_model(trained, parity, tmp_path, monkeypatch):
@@ -107,7 +107,11 @@ def test_a_shipped_tag_is_fine_tuned_and_its_bare_name_is_not(parity, tmp_path):
     shipped = timm.create_model("lipshiftv2_nano.cifar10", pretrained=True).stages[0][0].conv.weight
     tuned = start("lipshiftv2_nano.cifar10", parity, tmp_path)
     assert torch.equal(tuned.model.stages[0][0].conv.weight, shipped)
-    assert tuned.config.optimizer.name == "orthogonal" and tuned.splits.train.images.shape[1:] == (3, 32, 32)
+    assert tuned.config.optimizer.name == "orthogonal" and tuned.plan.splits.train.images.shape[1:] == (
+        3,
+        32,
+        32,
+    )
     assert start("lipshiftv2_nano", parity, tmp_path).progress.origin is None
 
 

@@ -14,7 +14,7 @@ from tiny_runs import CALM, free_port, loopback, tiny, weights
 
 from lipshift_cli import main
 from timm_lipshift.training import shipped_configs
-from timm_lipshift.training.sweep import shipped_sweeps
+from timm_lipshift.training.recipes import shipped_sweeps
 
 ROOT = Path(__file__).parents[2]
 

@@ -8,13 +8,16 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from tiny_runs import assert_same_bits, before_step, results, tiny
+from tiny_runs import assert_same_bits, before_step, planned, results, tiny
 
 from lipshift_cli import main
 from timm_lipshift.data import ImageSet, Splits, load_splits
-from timm_lipshift.training import load_config, loop, recipe, runtime, trial
+from timm_lipshift.training import defaults, load_config, loop
 from timm_lipshift.training.loop import Trainer
+from timm_lipshift.training.planning import plan_for
+from timm_lipshift.training.request import request_for
 from timm_lipshift.training.validation import training_warnings
+from timm_lipshift.utils.distributed import World
 
 PICO = load_config("lipshiftv2_pico")
 
@@ -29,13 +32,6 @@ def photos(tmp_path_factory):
             side = 90 + index % 3 * 10
             Image.fromarray(image[0].numpy()).resize((side, side)).save(root / name / f"{index}.png")
     return root
-
-
-def choose(tmp_path, images, labels, *overrides, processes=1):
-    np.savez(tmp_path / "train.npz", image=images, label=labels)
-    np.savez(tmp_path / "test.npz", image=images[:20], label=labels[:20])
-    config = load_config(PICO, [f"data.source={tmp_path}", *overrides])
-    return recipe.choose(config, {word.partition("=")[0] for word in overrides}, None, processes)
 
 
 def noise(count, *shape):
@@ -80,27 +76,34 @@ def test_a_corrupt_file_stops_the_run_unless_skipped(photos, tmp_path, capsys):
     assert "torn.png" in " ".join(results(tmp_path)["warnings"])
 
 
-def test_named_and_cifar_like_sets_keep_the_recipe_but_for_harmful_flips(tmp_path, monkeypatch):
-    monkeypatch.setattr(trial, "_STEPS", (30, 30))
-    named = load_config(PICO, ["data.source=digits"])
-    assert recipe.choose(named, {"data.source"}, None, 1).config == load_config(named, ["data.flip=false"])
-    config, splits, _ = choose(tmp_path, np.zeros((50_000, 32, 32, 3), np.uint8), np.arange(50_000) % 10)
-    assert config == load_config(PICO, [f"data.source={tmp_path}", "data.img_size=32"])
-    assert (len(splits.train), len(splits.validation)) == (49_000, 1_000)
+def test_named_sets_keep_the_recipe_but_for_harmful_flips(tmp_path):
+    plan = plan_for(request_for(["data.source=digits"], output=tmp_path), World())
+    assert plan.config == load_config(PICO, ["data.source=digits", "data.flip=false"])
+
+
+def test_a_set_like_cifar_keeps_the_recipe(tmp_path):
+    plan = planned(
+        tmp_path, np.zeros((50_000, 32, 32, 3), np.uint8), np.arange(50_000) % 10, "data.flip=true"
+    )
+    assert plan.config == load_config(PICO, [f"data.source={tmp_path}", "data.img_size=32"])
+    assert (len(plan.splits.train), len(plan.splits.validation)) == (49_000, 1_000)
 
 
 def test_choices_follow_the_hardware_and_give_way_to_the_user(tmp_path, monkeypatch):
-    data = noise(21_000, 12, 20, 1)
-    monkeypatch.setattr(recipe, "_tried", lambda config, keep, splits, *_: recipe.Recipe(config, splits))
-    on_cpu = choose(tmp_path, *data, "accumulation=2", processes=3).config
-    assert (on_cpu.model.name, on_cpu.model.patch_size, on_cpu.batch_size) == ("lipshiftv2_pico", 3, 258)
-    monkeypatch.setattr(runtime, "device_type", lambda: "cuda")
-    on_gpu = choose(tmp_path, *data).config
+    data, untried = noise(21_000, 12, 20, 1), ["data.flip=false", "data.crop_padding=0"]
+    on_cpu = planned(tmp_path, *data, *untried).config
+    assert (on_cpu.model.name, on_cpu.model.patch_size) == ("lipshiftv2_pico", 3)
+    world = World()
+    monkeypatch.setattr(world, "size", 3)
+    request = request_for([f"data.source={tmp_path}", "accumulation=2", *untried])
+    assert defaults.fit_to_data(request, None, world).config.batch_size == 258
+    monkeypatch.setattr(defaults, "budget_kind", lambda: "cuda")
+    on_gpu = planned(tmp_path, *data, *untried).config
     assert on_gpu.model.name == "lipshiftv2_nano" and on_gpu.epochs > on_cpu.epochs
-    own = ["model.name=lipshift_t_light", "batch_size=7", "data.flip=false", "data.validation_fraction=0.5"]
-    config, splits, _ = choose(tmp_path, *data, *own)
-    assert load_config(config, own) == config and config.model.patch_size is None
-    assert len(splits.validation) == 10_500
+    own = ["model.name=lipshift_t_light", "batch_size=7", "data.validation_fraction=0.5", *untried]
+    plan = planned(tmp_path, *data, *own)
+    assert load_config(plan.config, own) == plan.config and plan.config.model.patch_size is None
+    assert len(plan.splits.validation) == 10_500
 
 
 @pytest.mark.parametrize(("axis", "flip"), [(1, True), (2, False)], ids=["up and down", "left and right"])
@@ -108,7 +111,7 @@ def test_flips_are_off_where_they_change_the_class(tmp_path, axis, flip):
     images, labels = noise(60, 16, 16, 1)
     np.moveaxis(images, axis, 1)[:, :8] //= 4
     images[labels == 1] = np.flip(images[labels == 1], axis)
-    assert choose(tmp_path, images, labels).config.data.flip is flip
+    assert planned(tmp_path, images, labels).config.data.flip is flip
 
 
 def test_a_collapsed_run_is_warned_of_once_and_before_its_end(tmp_path, capsys):

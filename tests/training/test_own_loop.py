@@ -12,15 +12,13 @@ import torch
 from reference import ideal_radius, perturbed, small_model
 from tiny_runs import loopback
 from torch import nn
-from torch.nn.utils.parametrizations import weight_norm
 from torch.optim import lr_scheduler
 
-from timm_lipshift import InputError, LayerBound, certifiable, layers
+from timm_lipshift import InputError, LayerBound, layers
 from timm_lipshift.bounds import round_up
 from timm_lipshift.layers import LipschitzLayer, LipschitzSequential, provable
 from timm_lipshift.models.compact import CompactLipShiFT
 from timm_lipshift.models.placement import placed
-from timm_lipshift.networks.proof import GraphProof
 from timm_lipshift.training import (
     CertifiedLoss,
     LipschitzEstimate,
@@ -328,51 +326,3 @@ def test_an_estimate_without_a_gradient_is_refused():
     register_estimate(kind)(lambda layer, size, estimate: 1 + layer.scale.item())
     with pytest.raises(InputError, match="must be a tensor"):
         CertifiedLoss(ending_in(kind()))
-
-
-class Branching(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.stem = nn.Sequential(nn.Conv2d(3, 6, 2, 2), nn.BatchNorm2d(6), nn.ReLU(inplace=True))
-        self.branch = nn.Sequential(weight_norm(nn.Conv2d(6, 6, 1)), nn.PReLU(init=-1.5), nn.BatchNorm2d(6))
-        self.head = nn.Sequential(nn.AvgPool2d(2), nn.Flatten(), nn.Dropout(0.1), nn.Linear(48, 4))
-
-    def forward(self, x):
-        x = self.stem(x)
-        return self.head(torch.cat([x + self.branch(x), x], 1))
-
-
-def headless():
-    return nn.Sequential(nn.Conv2d(3, 4, 4, 4), nn.Tanh(), nn.AdaptiveAvgPool2d(1), nn.Flatten())
-
-
-@pytest.mark.parametrize("build", [Branching, headless])
-def test_a_certifiable_network_is_estimated_as_it_is_proven_and_trains(build, monkeypatch):
-    monkeypatch.setattr(GraphProof, "_joint_margins", lambda self: None)  # which only tightens the proof
-    model = certifiable(build(), (3, 8, 8), mean=0.5, std=(0.2, 0.3, 0.4))
-    model, loss = deepcopy((model, CertifiedLoss(model)))
-    values = fit(model, loss, create_optimizer(model, lr=0.01), 8)
-    assert values[-1] < values[0] and all(part.training for part in model.modules())
-
-    before, rivals = deepcopy(model.state_dict()), ~torch.eye(4, dtype=torch.bool)
-    margins = loss.estimate.by_rows(50)[1][torch.arange(4)][rivals]
-    torch.testing.assert_close(margins.double(), model.margin_lipschitz()[rivals], rtol=0.02, atol=0)
-    torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
-    margins.sum().backward()
-    assert all(weight.grad.any() for name, weight in model.named_parameters() if "bias" not in name)
-    expected = loss.eval()(model.eval()(X), Y).detach()
-    with torch.inference_mode():
-        torch.testing.assert_close(loss(model(X), Y), expected)
-
-
-def test_a_network_that_cannot_train_is_refused():
-    model = certifiable(headless(), (3, 8, 8))
-    loss = CertifiedLoss(model)
-    with pytest.raises(InputError, match="no weights to train"):
-        create_optimizer(model.frozen())
-    model.net[1] = nn.ReLU()
-    with pytest.raises(InputError, match="operations have changed"):
-        loss(model(X), Y)
-    model.net[0].weight.data *= 1e19
-    with pytest.raises(InputError, match="too large to train"):
-        CertifiedLoss(model)

@@ -11,7 +11,8 @@ from tiny_runs import in_processes, tiny
 
 from lipshift_cli import main
 from timm_lipshift.errors import InputError
-from timm_lipshift.training import distributed, load_config, run, runtime
+from timm_lipshift.training import graphs, load_config, planning, run, runtime
+from timm_lipshift.utils import distributed
 
 
 def test_the_launchers_dynamo_backend_compiles_nothing(tmp_path, monkeypatch, capsys):
@@ -49,7 +50,7 @@ def test_cublas_is_made_deterministic_before_the_teacher_works(tmp_path, monkeyp
         raise InputError(os.environ.get("CUBLAS_WORKSPACE_CONFIG", "unset"))
 
     monkeypatch.delenv("CUBLAS_WORKSPACE_CONFIG", raising=False)
-    monkeypatch.setattr(run, "teach", teach)
+    monkeypatch.setattr(planning, "teach", teach)
     with pytest.raises(InputError, match=":4096:8"):
         run.train(load_config("demo", ["runtime.deterministic=true", "data.teacher=any"]), tmp_path)
     assert "CUBLAS_WORKSPACE_CONFIG" not in os.environ
@@ -100,6 +101,6 @@ def test_a_failed_capture_leaves_nothing_capturing(monkeypatch):
     for name, value in cuda.items():
         monkeypatch.setattr(torch.cuda, name, value)
     monkeypatch.setattr(torch._C, "_cuda_endAllocateToPool", lambda _, pool: now["pools"].remove(pool), False)
-    monkeypatch.setattr(runtime, "_EAGER_CALLS", 0)
-    assert runtime.CudaGraphed(torch.neg, failures.append)(torch.ones(())) == -1 and len(failures) == 1
+    monkeypatch.setattr(graphs, "_EAGER_CALLS", 0)
+    assert graphs.CudaGraphed(torch.neg, failures.append)(torch.ones(())) == -1 and len(failures) == 1
     assert now == {"stream": "caller", "generator": "free", "pools": set()}

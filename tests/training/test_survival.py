@@ -14,12 +14,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from tiny_runs import assert_same_bits, before_step, in_processes, losses, tiny
+from tiny_runs import assert_same_bits, before_step, in_processes, losses, results, tiny, weights
 
 from lipshift_cli import main
 from timm_lipshift import InputError, atomic
 from timm_lipshift.data import load_splits
-from timm_lipshift.training import checkpoint
+from timm_lipshift.training import checkpoint, finetune
 from timm_lipshift.training.loop import Trainer
 
 
@@ -158,6 +158,28 @@ def test_resuming_with_other_images_names_the_difference(tmp_path, capsys):
         np.savez(path, image=changed[0], label=changed[1])
         assert main([*command, "--resume"]) == 2
         assert message in capsys.readouterr().err
+
+
+def test_a_finished_run_keeps_the_export_that_another_release_wrote(tmp_path, monkeypatch):
+    shape = "model.embed_dim=32 model.depths=[2,2] model.compact_widths=[8,16] model.compact_depths=[1,1]"
+    command = ["train", "--config", "lipshift_compact", "--data", "digits", "--output", str(tmp_path)]
+    command += [*shape.split(), "max_steps=1"]
+    empty_model = finetune.sketch_of
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            finetune, "sketch_of", lambda name, **more: empty_model(name, **more | {"skip_gains": False})
+        )
+        assert main(command) == 0
+    assert not any("skip_gain" in key for key in weights(tmp_path))
+    assert main(["calibrate", str(tmp_path), "digits", "--threshold", "0.1"]) == 0
+    before, digest = (
+        {path: path.read_bytes() for path in tmp_path.glob("model/*")},
+        results(tmp_path)["weights_sha256"],
+    )
+    assert main([*command, "--resume"]) == 0 and results(tmp_path)["weights_sha256"] == digest
+    assert {path: path.read_bytes() for path in tmp_path.glob("model/*")} == before
+    shutil.rmtree(tmp_path / "model")
+    assert main([*command, "--resume"]) == 0 and any("skip_gain" in key for key in weights(tmp_path))
 
 
 def test_resume_alone_needs_a_run(tmp_path, capsys):

@@ -6,7 +6,8 @@ import pytest
 
 from lipshift_cli import main
 from timm_lipshift.audit.figures import share_text
-from timm_lipshift.training.sweep import load_sweep, shipped_sweeps
+from timm_lipshift.training.recipes import shipped_sweeps
+from timm_lipshift.training.sweep import load_sweep
 
 SWEEP = "config: demo\nepochs: 1\nvary:\n  optimizer:\n    lr: [3e-3, 1e38]\n  data.flip: [false, true]\n"
 

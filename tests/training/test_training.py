@@ -18,6 +18,7 @@ from timm_lipshift.audit import evaluate
 from timm_lipshift.data import load_splits
 from timm_lipshift.data.batches import augmented
 from timm_lipshift.errors import DivergenceError
+from timm_lipshift.models.registry import is_architecture
 from timm_lipshift.training import checkpoint, finetune, load_config, runtime, shipped_configs, train
 from timm_lipshift.training.loop import Trainer
 from timm_lipshift.training.run import prepare
@@ -41,6 +42,7 @@ def run(output, *more, name="lipshiftv2_pico"):
             str(output),
             "--epochs",
             "3",
+            "data.flip=false",
             *TINY[name],
             *more,
         ]
@@ -108,7 +110,7 @@ def test_every_shipped_recipe_starts(name, generated, trained, tmp_path):
     overrides += [f"data.erase={min(config.data.erase, 4)}"]  # digits are 8 pixels wide
     if name.endswith("generated"):
         overrides += [f"data.generated={generated}", "data.generated_count=100"]
-    if not finetune.is_from_scratch(config.model.name):  # it continues a trained model
+    if not is_architecture(config.model.name):  # it continues a trained model
         if config.model.form == "compact":
             overrides += ["model.name=lipshift_t_light.cifar10", "data.img_size=8"]
             overrides += ["model.compact_widths=null", "model.compact_depths=null"]
@@ -304,12 +306,10 @@ def test_a_step_never_reads_a_value_back_from_the_device(tmp_path, name):
 def test_a_cpu_compiles_only_long_runs_on_matrix_units(monkeypatch, matrix_units):
     monkeypatch.setattr(runtime, "device_type", lambda: "cpu")
     monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: matrix_units)
-    config, model = (
-        load_config("lipshiftv2_nano", ["runtime.precision=bf16"]),
-        timm.create_model("lipshiftv2_nano"),
-    )
-    assert not runtime.choose(config, model, 100_000)["compile"]
-    assert runtime.choose(config, model, 10**9)["compile"] == matrix_units
+    config = load_config("lipshiftv2_nano", ["runtime.precision=bf16"])
+    flops = runtime.forward_flops(timm.create_model("lipshiftv2_nano"))
+    assert not runtime.choose(config, flops * 100_000)["compile"]
+    assert runtime.choose(config, flops * 10**9)["compile"] == matrix_units
 
 
 @pytest.mark.parametrize(("share", "mild_steps"), [(0, 0), (0.25, 2), (1, 8)])

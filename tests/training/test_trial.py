@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 import torch
 from sklearn.datasets import load_sample_image
-from tiny_runs import assert_same_bits, before_step, in_processes, results
+from tiny_runs import assert_same_bits, before_step, in_processes, planned, results, saved
 
 from lipshift_cli import main
 from timm_lipshift.data import ImageSet, Splits
 from timm_lipshift.errors import InputError
-from timm_lipshift.training import load_config, recipe
+from timm_lipshift.training import defaults, load_config
 from timm_lipshift.training.loop import Trainer
 from timm_lipshift.training.trial import Trial
 
@@ -42,60 +42,51 @@ def lines(count):
     return images.astype(np.uint8), labels
 
 
-def save(folder, images, labels):
-    np.savez(folder / "train.npz", image=images, label=labels)
-    np.savez(folder / "test.npz", image=images[:40], label=labels[:40])
-    return str(folder)
-
-
-def choose(folder, data, *overrides):
-    config = load_config(PICO, [f"data.source={save(folder, *data)}", *overrides])
-    return recipe.choose(config, {word.partition("=")[0] for word in overrides}, None, 1)
-
-
 @pytest.mark.parametrize(
     ("make", "count", "flip", "padding"),
     [(stripes, 400, False, 1), (stripes, 40, False, 1), (photos, 500, True, 1), (lines, 400, True, 0)],
 )
 def test_only_what_changes_the_class_is_turned_off(tmp_path, make, count, flip, padding):
-    config, splits, notes = choose(tmp_path, make(count))
-    assert (config.data.flip, config.data.crop_padding) == (flip, padding)
-    assert len(splits.validation) == count // 10
-    assert f"data.crop_padding={padding} data.flip={str(flip).lower()}" in notes[0]
-    assert ("may change the class" in " ".join(notes)) == (make is not photos)
+    plan = planned(tmp_path, *make(count))
+    assert (plan.config.data.flip, plan.config.data.crop_padding) == (flip, padding)
+    assert len(plan.splits.validation) == count // 10
+    assert ("data.flip=false" in plan.notes[1]) != flip
+    assert ("may change the class" in " ".join(plan.notes)) == (make is not photos)
 
 
 def test_a_set_of_cifars_size_is_tried_too(tmp_path, monkeypatch):
-    monkeypatch.setattr(recipe, "_MANY_IMAGES", 100)
+    monkeypatch.setattr(defaults, "_MANY_IMAGES", 100)
     images, labels = stripes(300, 32)
-    config = choose(tmp_path, (images.repeat(3, 3), labels), "batch_size=32").config
+    config = planned(tmp_path, images.repeat(3, 3), labels, "batch_size=32").config
     assert config.epochs == PICO.epochs and not config.data.flip
 
 
 def test_no_trial_is_run_for_given_settings_or_for_a_run_that_is_refused(tmp_path, monkeypatch):
     monkeypatch.delattr(Trial, "run")
-    assert choose(tmp_path, stripes(40), "data.flip=true", "data.crop_padding=1").config.data.flip
-    monkeypatch.setattr("timm_lipshift.training.run.host_memory", lambda: 1000)
+    assert planned(tmp_path, *stripes(40), "data.flip=true", "data.crop_padding=1").config.data.flip
+    monkeypatch.setattr("timm_lipshift.training.limits.host_memory", lambda: 1000)
     with pytest.raises(InputError, match="takes at least"):
-        choose(tmp_path, stripes(40))
+        planned(tmp_path, *stripes(40))
 
 
 def test_a_trial_that_diverges_decides_nothing(tmp_path):
-    assert choose(tmp_path, stripes(40), "optimizer.lr=1e38").config.data.flip
+    assert planned(tmp_path, *stripes(40), "optimizer.lr=1e38").config.data.flip
 
 
 def test_a_trial_is_judged_on_images_that_it_did_not_learn_and_never_on_test_images():
     numbered = ImageSet(torch.arange(200).byte().view(-1, 1, 1, 1), torch.arange(200) % 2, ("a", "b"))
     splits = Splits(*map(numbered.subset, (range(100), range(100, 110), range(110, 200))), "test")
-    trial = Trial.before(PICO, splits)
-    learnt, judged = (set(part.images.flatten().tolist()) for part in (trial.train, trial.judged))
-    assert not learnt & judged and learnt | judged == set(range(110)) and len(judged) == 35
+    trial = Trial.within(splits)
+    learnt, judged = (
+        set(part.images.flatten().tolist()) for part in (splits.train.subset(trial.rows), trial.judged)
+    )
+    assert not learnt & judged and learnt | judged == set(range(110)) and len(judged) == 34
 
 
 def test_chance_is_not_taken_for_harm_and_a_rare_class_is_not_overlooked():
     labels = (torch.arange(400) < 12).long()
     judged = ImageSet(torch.zeros(400, 1, 1, 1, dtype=torch.uint8), labels, ("common", "rare"))
-    trial = Trial(judged, judged, 1, 1)
+    trial = Trial(torch.empty(0), judged)
     assert sum(trial.is_clearly_worse(*(torch.rand(2, 400) < 0.6)) for _ in range(400)) <= 4
     before, after = torch.arange(400) % 2 == 0, torch.arange(400) % 2 == 1
     before[:12], after[:12] = True, False
@@ -107,7 +98,7 @@ def command(data, output, *more):
 
 
 def test_stripes_are_learnt_and_neither_the_trial_nor_a_stop_changes_a_bit(tmp_path, monkeypatch):
-    data = save(tmp_path, *stripes(300))
+    data = saved(tmp_path, *stripes(300))
     with monkeypatch.context() as patch:
         patch.setattr(Trainer, "step", before_step(7, partial(signal.raise_signal, signal.SIGTERM)))
         assert main(command(data, tmp_path / "tried")) == 143
@@ -131,7 +122,7 @@ def the_trial_fails(rank):
 
 
 def test_the_first_process_decides_for_all(tmp_path):
-    commands = [command(save(tmp_path, *stripes(100)), tmp_path / "run", "max_steps=2")] * 2
+    commands = [command(saved(tmp_path, *stripes(100)), tmp_path / "run")] * 2
     statuses, shown = in_processes(commands, tmp_path, only_the_first_tries)
     assert statuses == [0, 0], shown
     assert not load_config(tmp_path / "run/config.yaml").data.flip
@@ -146,6 +137,6 @@ def test_the_first_process_decides_for_all(tmp_path):
     ],
 )
 def test_no_process_is_left_waiting_for_a_trial(tmp_path, second, setup, message):
-    first = command(save(tmp_path, *stripes(100)), tmp_path / "run")
+    first = command(saved(tmp_path, *stripes(100)), tmp_path / "run")
     statuses, shown = in_processes([first, [*first, *second]], tmp_path, setup)
     assert statuses == [2, 2] and message in shown[0] and "Traceback" not in "".join(shown), shown

@@ -1,4 +1,7 @@
-"""Label images with a pretrained model. A teacher only makes training data, and has no part in a proof."""
+"""Extra training images: sampled from a diffusion model, or labelled by a pretrained teacher.
+
+Neither model has any part in a proof.
+"""
 
 from .selection import CopyFinder, find_copies
 from .teacher import DEFAULT_TEACHER, Teacher, Verdicts, default_teacher

@@ -1,10 +1,8 @@
-"""List unlabelled images in any form that we read, and stream images at several sizes at once."""
+"""Stream unlabelled images at several sizes at once, and find room for them."""
 
 import os
 import tempfile
-import zipfile
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -15,9 +13,8 @@ from ..data.generated import GeneratedSet
 from ..data.loading import choose_size
 from ..data.memory import host_budget
 from ..data.pixels import MAX_SIDE, Scale, Size, resize, to_grey, to_uint8
-from ..data.readers import NAMES, list_source, npz, parquet
 from ..data.readers.download import cache_folder
-from ..data.readers.files import ArrayImages, ImageFiles, StoredImages, is_image, list_folder, list_zip
+from ..data.readers.files import ArrayImages, StoredImages
 from ..errors import InputError
 
 
@@ -26,31 +23,6 @@ class Chunk(NamedTuple):
 
     places: np.ndarray
     pixels: tuple[Tensor, ...]
-
-
-def list_pool(source: str) -> list[StoredImages]:
-    """Every image of every split. Labels are ignored, so a folder may be laid out in any way."""
-    path, failure = Path(source).expanduser(), None
-    is_tree = source not in NAMES and (path.is_dir() or path.suffix.lower() == ".zip")
-    if path.is_file() and path.suffix.lower() == ".npz":
-        return npz.list_images(path)
-    try:
-        listed = [listing.images for listing in list_source(source, allow_missing=True).values()]
-        if not (is_tree and all(isinstance(images, ImageFiles) for images in listed)):
-            return listed
-    except InputError as error:
-        if not (is_tree and path.exists()) or isinstance(error.__cause__, OSError | zipfile.BadZipFile):
-            raise
-        failure = error
-    tree = list_folder(path) if path.is_dir() else list_zip(path)
-    names = [file[-1].lower() for file in tree.paths]
-    if failure and any(name.endswith(".parquet") and not name.endswith(parquet.METADATA) for name in names):
-        raise failure
-    if files := [file for file in tree.paths if is_image(file[-1])]:
-        return [ImageFiles(tree, files)]
-    if path.is_dir() and (parts := [file for file in tree.paths if file[-1].lower().endswith(".npz")]):
-        return [images for part in parts for images in npz.list_images(tree.locate(part))]
-    raise failure if failure and names else InputError(f"{source} holds no images: it is empty.")
 
 
 def pool_of(generated: GeneratedSet, where: str) -> list[StoredImages]:

@@ -31,7 +31,7 @@ def is_backbone(model: CertifiedModel) -> bool:
     )
 
 
-class Contest(NamedTuple):
+class Probes(NamedTuple):
     """The cross-validated accuracy of a linear probe on each of two views of the training images.
 
     The backbone's mean over its map forgets where things are, so it loses where classes differ only in that.
@@ -55,7 +55,7 @@ class Contest(NamedTuple):
 
 
 @torch.no_grad()
-def contest(train: ImageSet) -> Contest | None:
+def probe(train: ImageSet) -> Probes | None:
     """Give None for images that are too small for the backbone."""
     channels, *sides = train.images.shape[1:]
     if min(sides) < _LEAST_SIDE:
@@ -71,7 +71,7 @@ def contest(train: ImageSet) -> Contest | None:
         images = train.images[part] / 255
         features.append(model.forward_head(model.forward_features(images), pre_logits=True))
         pixels.append(F.adaptive_avg_pool2d(images, _THUMBNAIL_SIDE).flatten(1))
-    return Contest(*(_probe_accuracy(torch.cat(view), train.labels[picked]) for view in (features, pixels)))
+    return Probes(*(_probe_accuracy(torch.cat(view), train.labels[picked]) for view in (features, pixels)))
 
 
 def _probe_accuracy(features: Tensor, labels: Tensor) -> float:

@@ -1,18 +1,14 @@
-"""The settings of a run, and how they are read from YAML and `key=value` overrides.
+"""The settings of a run. Defaults are the paper's; `docs/training.md` explains each.
 
-Defaults are the paper's; `docs/training.md` explains each.
+Files and overrides give every value as text, and a key's type says what that text means. YAML alone would
+guess from the spelling: `0100` as 64, `1:30` as 90, and a folder named `no` as false.
 """
 
-import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
-from decimal import Decimal
 from difflib import get_close_matches
-from pathlib import Path
-from typing import Annotated, Any, Literal, Self, get_args, get_origin
+from typing import Annotated, Any, Literal, Self, TypeVar
 
-import yaml
 from pydantic import (
     AfterValidator,
     BaseModel,
@@ -26,35 +22,32 @@ from pydantic import (
 from ..errors import InputError
 from ..models.base import DEFAULT_EPS
 from ..models.value_range import as_value_range
-
-_MOST_BYTES = 64 * 1024
-_PACKAGE = Path(__file__).parent.parent
-
-_MOST_NESTING = 8
-_MOST_DIGITS = 18
+from .yaml_text import read_yaml
 
 
 def parse_number(text: str) -> float:
-    """Read `36/255`, and `5e-4`, which YAML leaves as text."""
+    """Read `36/255` and `5e-4`."""
     top, slash, bottom = text.partition("/")
     return float(top) / (float(bottom) if slash else 1)
 
 
 def _number(value: object) -> object:
-    if isinstance(value, str) and len(value) < 64:
-        try:
-            return parse_number(value)
-        except (ValueError, ZeroDivisionError):
-            pass
+    with suppress(ValueError, ZeroDivisionError):
+        if isinstance(value, str):
+            number = parse_number(value)
+            return int(number) if number.is_integer() else number
     return value
 
 
-def _pair(value: object) -> object:
-    return [value, value] if isinstance(value, int) else value
-
-
 def _list(value: object) -> object:
-    return [value] if isinstance(value, str) else value
+    """One value stands for a list of it."""
+    if isinstance(value, str) and value.startswith("["):
+        return read_yaml(value, "the list")
+    return [value] if isinstance(value, str | int) else value
+
+
+def _pair(value: object) -> object:
+    return [value, value] if isinstance(_number(value), int) else _list(value)
 
 
 def _range(ends: list[float]) -> list[float]:
@@ -62,51 +55,31 @@ def _range(ends: list[float]) -> list[float]:
     return ends
 
 
-Range = Annotated[list[Annotated[float, BeforeValidator(_number)]], AfterValidator(_range)]
-
-
-NonNegative = Annotated[float, BeforeValidator(_number), Field(ge=0)]
-
-
-Positive = Annotated[float, BeforeValidator(_number), Field(gt=0)]
-
-
-Share = Annotated[float, BeforeValidator(_number), Field(ge=0, le=1)]
-
-
-Rate = Annotated[float, BeforeValidator(_number), Field(ge=0, lt=1)]
-
-
-Count = Annotated[int, Field(ge=1)]
-
-
-Whole = Annotated[int, Field(ge=0)]
-
-
+Item = TypeVar("Item")
+List = Annotated[list[Item], BeforeValidator(_list)]
 Text = Annotated[str, Field(min_length=1)]
 
+Number = Annotated[float, BeforeValidator(_number)]
+NonNegative = Annotated[Number, Field(ge=0)]
+Positive = Annotated[Number, Field(gt=0)]
+Share = Annotated[Number, Field(ge=0, le=1)]
+Rate = Annotated[Number, Field(ge=0, lt=1)]
+Range = Annotated[List[Number], AfterValidator(_range)]
 
+Integer = Annotated[int, BeforeValidator(_number)]
+Count = Annotated[Integer, Field(ge=1)]
+Whole = Annotated[Integer, Field(ge=0)]
 # The upper limits lie far beyond any use, and catch a slip of the keyboard before any work.
-Side = Annotated[int, Field(ge=1, le=4096)]
-
-
-Width = Annotated[int, Field(ge=1, le=16_384)]
-
-
-Depth = Annotated[int, Field(ge=0, le=256)]
-
-
-Few = Annotated[int, Field(ge=1, le=1024)]
-
-
-Batch = Annotated[int, Field(ge=1, le=262_144)]
-
-
-Sides = Annotated[list[Side], BeforeValidator(_pair), Field(min_length=2, max_length=2)]
+Side = Annotated[Count, Field(le=4096)]
+Width = Annotated[Count, Field(le=16_384)]
+Depth = Annotated[Whole, Field(le=256)]
+Few = Annotated[Count, Field(le=1024)]
+Batch = Annotated[Count, Field(le=262_144)]
+Sides = Annotated[list[Side], Field(min_length=2, max_length=2), BeforeValidator(_pair)]
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
 class ModelConfig(Section):
@@ -116,21 +89,21 @@ class ModelConfig(Section):
     """
 
     name: Text = "lipshiftv2_pico"
-    depths: Annotated[list[Depth], Field(max_length=12)] | None = None
+    depths: Annotated[List[Depth], Field(max_length=12)] | None = None
     drop_rate: Rate | None = None
     drop_path_rate: Rate | None = None
     embed_dim: Width | None = None
     branch_scale: NonNegative | None = None
     conv_scale: NonNegative | None = None
-    widths: list[Width] | None = None
+    widths: List[Width] | None = None
     patch_size: Side | None = None
     activation: Literal["abs", "maxmin"] | None = None
-    shift_divisions: Annotated[int, Field(ge=4)] | None = None
+    shift_divisions: Annotated[Integer, Field(ge=4)] | None = None
     input_filter: bool = False
     filter_limit: Positive | None = None
     form: Literal["dense", "compact"] = "dense"
-    compact_widths: list[Width] | None = None
-    compact_depths: list[Few] | None = None
+    compact_widths: List[Width] | None = None
+    compact_depths: List[Few] | None = None
 
     def arguments(self) -> dict[str, Any]:
         of_the_run = {"name", "input_filter", "filter_limit", "form", "compact_widths", "compact_depths"}
@@ -174,7 +147,7 @@ class OptimizerConfig(Section):
     lr: Positive = 5e-4
     gain_lr: NonNegative | None = None
     head_lr: Positive | None = None
-    orthogonal_lr: Annotated[float, BeforeValidator(_number), Field(gt=0, le=0.5)] = 0.02
+    orthogonal_lr: Annotated[Positive, Field(le=0.5)] = 0.02
     momentum: Rate = 0.9
     beta2: Rate = 0.999
     epsilon: Positive = 1e-8
@@ -201,7 +174,7 @@ class RuntimeConfig(Section):
 
 
 class TrainConfig(Section):
-    format_version: Literal[1] = 1
+    format_version: Annotated[Literal[1], BeforeValidator(_number)] = 1
     model: ModelConfig = ModelConfig()
     data: DataConfig = DataConfig()
     loss: LossConfig = LossConfig()
@@ -213,11 +186,11 @@ class TrainConfig(Section):
     max_steps: Count | None = None
     batch_size: Batch = 128
     accumulation: Batch = 1
-    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    seed: Annotated[Whole, Field(lt=2**32)] = 0
     validate_every: Count = 1
     prove_every: Whole = 0
     checkpoint_seconds: NonNegative | None = None
-    log_with: Annotated[list[Text], BeforeValidator(_list)] = []
+    log_with: List[Text] = []
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
@@ -241,104 +214,27 @@ class TrainConfig(Section):
         return self
 
 
-def shipped_configs() -> dict[str, Path]:
-    """Map each shipped recipe's name to its file, in a wheel or a checkout."""
-    folder = _PACKAGE / "train_configs"
-    folder = folder if folder.is_dir() else _PACKAGE.parent / "train_configs"
-    paths = (path for path in folder.rglob("*.yaml") if path.parent.name != "sweeps")
-    return dict(sorted((path.stem, path) for path in paths))
-
-
-def load_config(source: str | Path | TrainConfig, overrides: Iterable[str] = ()) -> TrainConfig:
-    """Load a shipped recipe by name, or a YAML file, and apply overrides such as `optimizer.lr=1e-3`.
-
-    A file's `base` names a recipe, or a file beside it, that gives the settings which it leaves out.
-    """
-    values = flatten(source.model_dump()) if isinstance(source, TrainConfig) else _read_with_bases(source)
-    for override in overrides:
-        key, equals, text = override.partition("=")
-        if not equals:
-            raise InputError(f"Expected key=value, such as optimizer.lr=1e-3; got {override!r}")
-        as_written = is_text(key) and text != "null"
-        values[key] = text if as_written else typed(key, parse(text, f"The value of {key}"))
-    return _validate(values)
-
-
 def with_values(config: TrainConfig, values: Mapping[str, Any]) -> TrainConfig:
     """Give a checked copy with these dotted keys changed."""
-    return _validate({**flatten(config.model_dump()), **values})
+    return validated({**flatten(config.model_dump()), **values})
 
 
-def flatten(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Turn sections into dotted keys."""
     flat: dict[str, Any] = {}
     for key, value in values.items():
-        inner = flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
-        for repeated in inner.keys() & flat.keys():
-            raise InputError(f"The config sets {repeated} twice")
-        flat |= inner
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
     return flat
 
 
-def _read_with_bases(source: str | Path) -> dict[str, Any]:
-    shipped, values = shipped_configs(), dict[str, Any]()
-    chain = [_path_of(source, shipped)]
-    while True:
-        own = read_values(chain[-1], {})
-        _check_format(own)
-        base = own.pop("base", None)
-        values = own | values
-        if base is None:
-            return values
-        chain.append(_path_of_base(base, chain[-1], shipped))
-        if any(chain[-1].samefile(earlier) for earlier in chain[:-1]):
-            raise InputError(f"The configs' bases form a cycle: {' -> '.join(map(str, chain))}")
+def check_format(values: Mapping[str, Any]) -> None:
+    if _number(values.get("format_version", 1)) != 1:
+        raise InputError(f"This config has format {values['format_version']}; upgrade timm-lipshift")
 
 
-def _path_of_base(base: object, child: Path, shipped: Mapping[str, Path]) -> Path:
-    if not isinstance(base, str):
-        raise InputError(f"In {child}, base must name one recipe or file; got {base!r}")
-    path = shipped.get(base, child.parent / Path(base).expanduser())
-    if not path.is_file():
-        raise InputError(
-            f"{child} has the base {base!r}, which is neither a shipped recipe nor a file beside it. "
-            + _nearest_recipe(base, shipped)
-        )
-    return path
-
-
-def _path_of(source: str | Path, shipped: Mapping[str, Path]) -> Path:
-    path = shipped.get(str(source), Path(source).expanduser())
-    if not path.is_file():
-        hint = _nearest_recipe(str(source), shipped)
-        raise InputError(f"No config file or shipped recipe is named {str(source)!r}. {hint}")
-    return path
-
-
-def _nearest_recipe(name: str, shipped: Mapping[str, Path]) -> str:
-    nearest = get_close_matches(name, shipped, n=1)
-    return f"Did you mean {nearest[0]}?" if nearest else f"Shipped: {', '.join(shipped)}"
-
-
-def read_values(source: str | Path, shipped: Mapping[str, Path]) -> dict[str, Any]:
-    """Read a YAML file, or one of the shipped ones by name, into dotted keys."""
-    path = _path_of(source, shipped)
-    if path.stat().st_size > _MOST_BYTES:
-        raise InputError(f"{path} is too large for a config (over {_MOST_BYTES // 1024} KiB)")
-    values = parse(path.read_bytes(), str(path))
-    if not isinstance(values, dict):
-        raise InputError(f"{path} must hold `key: value` lines")
-    # A sweep lists a key's values under `vary`.
-    return {key: typed(key.removeprefix("vary."), value) for key, value in flatten(values).items()}
-
-
-def _check_format(values: Mapping[str, Any]) -> None:
-    if values.get("format_version", 1) != 1:
-        raise InputError(f"This config has format {values['format_version']!r}; upgrade timm-lipshift")
-
-
-def _validate(values: dict[str, Any]) -> TrainConfig:
-    _check_format(values)
+def validated(values: Mapping[str, Any]) -> TrainConfig:
+    """Give the config of these dotted keys, or say which is wrong."""
+    check_format(values)
     if "base" in values:
         raise InputError(
             "Only a config file can have a base. Name the recipe with --config, or a sweep's config"
@@ -354,7 +250,7 @@ def _validate(values: dict[str, Any]) -> TrainConfig:
     try:
         return TrainConfig.model_validate(nested)
     except ValidationError as error:
-        raise InputError(f"Bad config: {'; '.join(_problems(error, known))}") from None
+        raise InputError(f"Bad config: {'; '.join(dict.fromkeys(_problems(error, known)))}") from None
 
 
 def _nearest_key(key: str, known: Mapping[str, Any]) -> str:
@@ -375,100 +271,5 @@ def _problems(error: ValidationError, known: Mapping[str, Any]) -> Iterator[str]
         message = problem["msg"].removeprefix("Value error, ")
         if place:
             key = place[0] if place[0] in known else ".".join(place[:2])
-            message = f"{key} is {problem['input']!r}, but {message[0].lower()}{message[1:]}"
+            message = f"{key} is {_number(problem['input'])!r}, but {message[0].lower()}{message[1:]}"
         yield message
-
-
-@dataclass(frozen=True)
-class _Guess:
-    """A scalar that YAML takes for something other than text."""
-
-    text: str
-    value: Any
-
-    def __repr__(self) -> str:
-        return self.text
-
-
-class _Loader(yaml.SafeLoader):
-    """Keep each scalar's spelling, so that its key can say what it means.
-
-    YAML 1.1 guesses from the spelling alone: `0100` is 64, `1:30` is 90, a folder named `no` is false, and
-    `1e4` is text.
-    """
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        """PyYAML lets the last of two equal keys win in silence."""
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                raise yaml.MarkedYAMLError(problem=f"{key.value!r} is set twice", problem_mark=key.start_mark)
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
-
-    def construct_guess(self, node: yaml.ScalarNode) -> _Guess | str:
-        text = self.construct_scalar(node)
-        if ":" in text or node.tag.endswith("timestamp"):
-            return text
-        if re.fullmatch(r"[-+]?[0-9][0-9_]*", text):
-            return _Guess(text, int(text.replace("_", "")))
-        return _Guess(text, yaml.SafeLoader.yaml_constructors[node.tag](self, node))
-
-
-for _kind in ("bool", "int", "float", "timestamp"):
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", _Loader.construct_guess)
-
-
-def parse(text: str | bytes, what: str) -> Any:
-    """Give a document whose values must each pass through `typed`."""
-    try:
-        depth = 0
-        for event in yaml.parse(text, Loader=_Loader):
-            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-            if depth > _MOST_NESTING or isinstance(event, yaml.AliasEvent):
-                raise InputError(f"{what} uses YAML aliases, or nests deeper than {_MOST_NESTING} levels")
-        return yaml.load(text, Loader=_Loader)
-    except InputError:
-        raise
-    except yaml.reader.ReaderError:
-        raise InputError(f"{what} is not plain text; save it as UTF-8") from None
-    except (yaml.YAMLError, ValueError, LookupError) as error:
-        mark = getattr(error, "problem_mark", None)
-        where = f", line {mark.line + 1}" if mark else ""
-        raise InputError(f"{what}{where} is not valid YAML: {getattr(error, 'problem', error)}") from None
-
-
-def typed(key: str, value: Any) -> Any:
-    """Keep text as it was written, and take any spelling of a whole number for a count."""
-    if isinstance(value, list):
-        return [typed(key, item) for item in value]
-    if not isinstance(value, _Guess | str):
-        return value
-    types, text = _types(key), str(value)
-    if str in types:
-        return text
-    if int in types:
-        with suppress(ArithmeticError):
-            number = Decimal(text)
-            if number.is_finite() and number.adjusted() < _MOST_DIGITS and number == int(number):
-                return int(number)
-    return value.value if isinstance(value, _Guess) else value
-
-
-def is_text(key: str) -> bool:
-    """Say whether a key of the config takes one piece of free text."""
-    return _types(key) & {str, list} == {str}
-
-
-def _types(key: str) -> set[Any]:
-    """Give every type in a dotted key's annotation. Keys that the config lacks hold text."""
-    annotation: Any = TrainConfig
-    for part in key.split("."):
-        field = getattr(annotation, "model_fields", {}).get(part)
-        annotation = field.annotation if field else str
-    return _types_in(annotation)
-
-
-def _types_in(annotation: Any) -> set[Any]:
-    own = get_origin(annotation) or annotation
-    return ({own} if isinstance(own, type) else set()).union(*map(_types_in, get_args(annotation)))

@@ -87,6 +87,10 @@ class Source:
         return None if is_backbone(self.model) else self.input_size
 
     @cached_property
+    def digest(self) -> str:
+        return weights_digest(self.model)
+
+    @cached_property
     def compact(self) -> CompactLipShiFT | None:
         return compact_inside(self.model) if isinstance(self.model, LipShiFT) else None
 
@@ -106,14 +110,10 @@ class Source:
         return json.loads(json.dumps({key: recorded[key] for key in sorted(accepted & recorded.keys())}))
 
 
-def is_from_scratch(name: str) -> bool:
-    return is_architecture(name)
-
-
 def open_source(config: ModelConfig) -> Source | None:
     """Check the model's name and arguments, and open its weights if it names any."""
     name = config.name
-    if is_from_scratch(name):
+    if is_architecture(name):
         _check_arguments_apply(config, type(sketch_of(name)))
         sketch_of(name, **config.arguments())
         return None
@@ -142,7 +142,7 @@ def _check_arguments_apply(config: ModelConfig, family: type) -> None:
 def origin_of(source: Source, images: ImageSet, config: ModelConfig) -> Origin:
     origin = Origin(
         source=source.name,
-        weights_sha256=weights_digest(source.model),
+        weights_sha256=source.digest,
         architecture=cast(dict[str, Any], source.model.pretrained_cfg)["architecture"],
         arguments=source.arguments(),
         input_size=list(images.images.shape[1:]),

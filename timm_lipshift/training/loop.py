@@ -5,7 +5,6 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,73 +12,60 @@ from torch import Tensor, nn
 from torch.optim.swa_utils import AveragedModel
 from tqdm.auto import tqdm
 
-from ..data import Batches, GeneratedSet, ImageSet, Splits
+from ..data import Batches
 from ..data.batches import Draw, augmented
 from ..data.memory import sent_to
 from ..errors import DivergenceError
 from ..models import CertifiedModel
-from ..terminal import printable
+from ..utils.terminal import printable
 from . import checkpoint, kernel, runtime
-from .checkpoint import Progress, Stopped, stopping_later
-from .config import DataConfig, OptimizerConfig, TrainConfig
-from .distributed import WholeBatch, World
-from .losses import Objective
-from .optimizer import create_optimizer
-from .runtime import CudaGraphed
+from .config import OptimizerConfig
+from .graphs import CudaGraphed
+from .plan import Plan
+from .signals import Stopped, stopping_later
+from .state import State
 from .validation import describe, lower_rates, tracker_values, training_warnings, validate
+from .whole_batch import WholeBatch
 
 # Unless the config names an interval: this often, but for no more than this share of the time.
 _SAVE_SECONDS, _SAVE_SHARE = 30.0, 0.02
+_OF_BATCHES = {"crop_padding", "flip", "jitter", "erase", "cutmix", "mixup", "generated_ratio"}
 
 
 class Trainer:
-    """Take a model from `progress.step` to the end of its run, with checkpoints on the way."""
+    """Take a state to the end of its plan, with checkpoints on the way. Only `fit` and `save` write."""
 
-    def __init__(
-        self,
-        config: TrainConfig,
-        model: CertifiedModel,
-        splits: Splits,
-        generated: GeneratedSet | None,
-        progress: Progress,
-        output: Path,
-        restore: bool = False,
-    ) -> None:
-        self.config, self.splits, self.progress, self.output = config, splits, progress, output
-        self.notes: list[str] = []
-        self.world = self.team = world = World()  # `team` is its released name
-        self.accelerator = accelerator = runtime.start(config, progress.choices, output)
+    def __init__(self, plan: Plan, state: State) -> None:
+        config, world, progress = plan.config, plan.world, state.progress
+        self.plan, self.config, self.world = plan, config, world
+        self.state, self.progress, self.objective = state, progress, state.objective
+        self.accelerator = accelerator = runtime.accelerator_for(
+            config, progress.choices, plan.output, world.size
+        )
+        if accelerator.scaler and progress.scaler:
+            accelerator.scaler.load_state_dict(progress.scaler)
         # A part of the batch must hold the same images whatever the number of processes, so with
         # accumulation each process draws the whole batch, and `_parts` takes its shard.
         self._shards = world.size if config.accumulation > 1 else 1
-        self.batches = batches_for(
-            config.data,
-            splits.train,
+        self.batches = Batches(
+            plan.splits.train,
             batch_size=config.batch_size,
             seed=config.seed,
-            generated=generated,
-            generated_ratio=config.data.generated_ratio,
-            device=accelerator.device,
+            **config.data.model_dump(include=_OF_BATCHES),
+            generated=plan.generated,
+            device=world.device,
             rank=world.rank // self._shards,
             world_size=world.size // self._shards,
         )
         self.total_steps = min(config.epochs * self.batches.steps_per_epoch, config.max_steps or sys.maxsize)
-        self.objective = Objective(model.to(accelerator.device), config)
-        self._whole_batch = WholeBatch(model, world)
-        dtype = torch.bfloat16 if progress.choices["precision"] == "bf16" else torch.float32
-        scales = progress.origin.get("scales", {}) if progress.origin else {}
-        optimizer = create_optimizer(model, config.optimizer, direction_dtype=dtype, scales=scales)
-        self.average = AveragedModel(model) if config.optimizer.average_decay else None
-        self.state = nn.ModuleDict({"objective": self.objective, "average": self.average or nn.Identity()})
-        if restore or progress.step:
-            checkpoint.restore(output, self.state, optimizer)
-            if accelerator.scaler and progress.scaler:
-                accelerator.scaler.load_state_dict(progress.scaler)
+        self._whole_batch = WholeBatch(state.objective.model, world)
         self._augmented: Callable[[Draw], Tensor] = augmented
         self._update: Callable[..., Tensor] = self._update_eagerly
         if progress.step < self.total_steps:
-            self._speed_up(dtype)
-        self.prepared, self.optimizer = accelerator.prepare(self.objective, optimizer)
+            self._speed_up()
+        # accelerate's evaluation mode only leaves DDP out, which a process that trains alone must.
+        self.prepared = accelerator.prepare_model(self.objective, evaluation_mode=world.size == 1)
+        self.optimizer = accelerator.prepare_optimizer(state.optimizer)
         if world.size > 2:
             # DDP regroups the gradients after its first pass, which changes the order of sums of three
             # or more. A dry pass lets a resumed run add as the unbroken one does.
@@ -93,12 +79,10 @@ class Trainer:
     @property
     def model(self) -> CertifiedModel:
         """The weights that the run is judged by."""
-        return self.average.module if self.average else self.objective.model  # type: ignore[return-value]
+        return self.state.average.module if self.state.average else self.objective.model  # type: ignore[return-value]
 
     def fit(self) -> None:
         progress, total, quiet = self.progress, self.total_steps, not self.world.is_main
-        for note in () if quiet else runtime.launcher_notes(progress.choices):
-            print(printable(note), file=sys.stderr)
         interval = 0.5 if sys.stderr.isatty() else 30
         bar = tqdm(total=total, initial=progress.step, unit="step", disable=quiet, mininterval=interval)
         between_validations = self.config.validate_every * self.batches.steps_per_epoch
@@ -129,8 +113,8 @@ class Trainer:
             schedule = sent_to(device, torch.tensor(schedule, dtype=torch.float32, device="cpu"))
         mild = self.total_steps - step <= config.data.mild_finish * self.total_steps
         loss = self._update(*schedule, *self.batches.draw(step, mild))
-        if self.average and not self.optimizer.step_was_skipped:
-            _update_average(self.average, self.objective.model, config.optimizer.average_decay)
+        if self.state.average and not self.optimizer.step_was_skipped:
+            _update_average(self.state.average, self.objective.model, config.optimizer.average_decay)
         return loss
 
     def _update_eagerly(self, eps: Tensor | float, rate: Tensor | float, *draw: Any) -> Tensor:
@@ -150,7 +134,7 @@ class Trainer:
         self.optimizer.zero_grad()
         return torch.stack(losses).sum()
 
-    def _speed_up(self, dtype: torch.dtype) -> None:
+    def _speed_up(self) -> None:
         """Take each faster path that the run asks for and that every process has, and record which."""
         choices, world, objective = self.progress.choices, self.world, self.objective
         device = self.accelerator.device.type
@@ -166,7 +150,7 @@ class Trainer:
                 self._augmented = torch.compile(augmented, dynamic=False)
         if choices.get("kernel"):
             applies = device == "cpu" and not choices["compile"]
-            factors = torch.int16 if choices.get("fixed_point") else dtype
+            factors = torch.int16 if choices.get("fixed_point") else self.state.dtype
             fused = kernel.fused_features(objective.model, factors) if applies else None
             choices["kernel"] = all(world.gather(fused is not None))
             if fused and choices["kernel"]:
@@ -187,7 +171,7 @@ class Trainer:
     def save(self) -> None:
         started, scaler = time.monotonic(), self.accelerator.scaler
         self.progress.scaler = scaler.state_dict() if scaler else None
-        checkpoint.save(self.output, self.progress, self.state, self.optimizer)
+        checkpoint.save(self.plan.output, self.progress, self.state.modules, self.optimizer)
         self._saved_at = time.monotonic()
         self._save_took = self._saved_at - started
 
@@ -211,7 +195,7 @@ class Trainer:
         progress.loss_sum = 0.0 if ends_epoch else loss_sum
         self._loss_sum.fill_(progress.loss_sum)
         with self.world.together():
-            tensors = self.state.state_dict().values()
+            tensors = self.state.modules.state_dict().values()
             if not (math.isfinite(loss_sum) and all(tensor.isfinite().all() for tensor in tensors)):
                 raise DivergenceError(
                     f"Training diverged in epoch {epoch}: the loss or the weights are no longer finite. "
@@ -228,11 +212,11 @@ class Trainer:
     def _end_epoch(self, epoch: int, loss: float) -> None:
         config, progress = self.config, self.progress
         # The estimate follows the live weights, so averaged ones can only be proven.
-        prove = bool(self.average or (config.prove_every and epoch % config.prove_every == 0))
+        prove = bool(self.state.average or (config.prove_every and epoch % config.prove_every == 0))
         figures = {"epoch": epoch, "seconds": progress.seconds, "loss": loss}
-        figures |= validate(self.model, self.objective.estimate, self.splits.validation, config, prove)
+        figures |= validate(self.model, self.objective.estimate, self.plan.splits.validation, config, prove)
         progress.history.append(figures)
-        found = training_warnings(progress.history, progress.step, self.total_steps, self.splits, config)
+        found = training_warnings(progress.history, progress.step, self.total_steps, self.plan.splits, config)
         news = {kind: text for kind, text in found.items() if kind not in progress.warnings}
         # The results keep only the trouble that the run ended in.
         progress.warnings = found if progress.step == self.total_steps else progress.warnings | news
@@ -240,20 +224,6 @@ class Trainer:
         for line in (describe(figures), *(f"Warning: {text}" for text in news.values())):
             tqdm.write(line, file=sys.stderr)
         self.accelerator.log(tracker_values(figures), step=progress.step)
-
-
-def batches_for(data: DataConfig, images: ImageSet, **settings: Any) -> Batches:
-    """Give batches with the augmentation that `data` names."""
-    return Batches(
-        images,
-        crop_padding=data.crop_padding,
-        flip=data.flip,
-        jitter=data.jitter,
-        erase=data.erase,
-        cutmix=data.cutmix,
-        mixup=data.mixup,
-        **settings,
-    )
 
 
 @torch.no_grad()

@@ -20,7 +20,7 @@ from ..networks import CertifiableNetwork
 from ..proof.inference import strict_arithmetic
 from ..proof.integrity import is_built_in
 from .config import OptimizerConfig, TrainConfig, flatten, with_values
-from .runtime import is_capturing, side_by_side
+from .graphs import is_capturing, side_by_side
 
 # Muon's quintic (Jordan et al. 2024): it lifts small singular values fast, to between 0.7 and 1.2.
 _QUINTIC = (3.4445, -4.7750, 2.0315)
@@ -28,15 +28,12 @@ _ITERATIONS = 3
 
 _RATES = ("lr", "gain_lr", "head_lr", "orthogonal_lr")
 _SETTINGS = ("name", *_RATES, "momentum", "beta2", "epsilon", "weight_decay")
-# By the kind of step, and whether the weights are trained. All name `head_lr`, so that the groups stay the
-# same when a loop resumes.
-_DEFAULT_RATES = {
-    ("orthogonal", False): (3e-3, 3e-3, 3e-3, 0.02),
-    ("orthogonal", True): (2e-4, 2e-4, 2e-4, 0.001),
-    ("adamw", False): (1e-3, 1e-3, 1e-3, 0.02),
-    ("adamw", True): (3e-5, 3e-5, 3e-5, 0.02),
-}
+# `lr` and `orthogonal_lr`, by the kind of step.
+_FRESH_RATES = {"orthogonal": (3e-3, 0.02), "adamw": (1e-3, 0.02)}
+_FINE_TUNING_RATES = {"orthogonal": (1e-3, 0.005), "adamw": (3e-5, 0.02)}
 _NEW_HEAD_LR = 1e-3
+# A run's rates fall to nothing. A user's loop may hold them, so its orthogonal fine-tuning steps are smaller.
+_UNSCHEDULED_DIVISOR = {"orthogonal": 5, "adamw": 1}
 _GRADIENT_HOOKS = WeakIdKeyDictionary()
 
 # float16 rounding moves a singular value by about 1e-3. Orthogonal steps repair this much in a few steps.
@@ -196,15 +193,30 @@ def build_optimizer(
     )
 
 
+def fine_tuning_rates(name: str, model: nn.Module) -> dict[str, float]:
+    """Give the rates of a run that starts from this trained model, with this kind of step."""
+    lr, orthogonal_lr = _FINE_TUNING_RATES[name]
+    rates = {"lr": lr, "head_lr": _NEW_HEAD_LR}
+    if name == "orthogonal":
+        rates["orthogonal_lr"] = orthogonal_lr
+    if any(isinstance(layer, Block) for layer in model.modules()):
+        # Every step that an idle block's scale takes, either way, raises the bound.
+        rates["gain_lr"] = _FINE_TUNING_RATES["adamw"][0]
+    return rates
+
+
 def _defaults(model: nn.Module, settings: Mapping[str, Any]) -> OptimizerConfig:
     given = _changed(OptimizerConfig(), settings)
     name = given.name
     if "name" not in settings:
         kinds = set(map(type, model.modules()))
         name = "orthogonal" if PatchConv in kinds and Block not in kinds and is_orthogonal(model) else "adamw"
-    rates = _DEFAULT_RATES[name, is_trained(model)]
-    factor = given.lr / rates[0] if "lr" in settings else 1
-    values: dict[str, Any] = {key: rate * factor for key, rate in zip(_RATES, rates, strict=True)}
+    lr, orthogonal_lr = _FRESH_RATES[name]
+    if is_trained(model):
+        lr, orthogonal_lr = (rate / _UNSCHEDULED_DIVISOR[name] for rate in _FINE_TUNING_RATES[name])
+    factor = given.lr / lr if "lr" in settings else 1
+    # Every rate is named, so that the groups stay the same when a loop resumes.
+    values: dict[str, Any] = dict.fromkeys(_RATES, lr * factor) | {"orthogonal_lr": orthogonal_lr * factor}
     if any(isinstance(layer, NormalizedHead) and layer.is_fresh() for layer in model.modules()):
         values["head_lr"] = max(values["head_lr"], _NEW_HEAD_LR * factor)
     if name == "adamw":

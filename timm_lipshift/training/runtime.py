@@ -1,16 +1,14 @@
-"""Fit a run to its hardware: device, threads, precision, compilation and CUDA graphs."""
+"""Fit a run to its hardware: threads, precision and compilation."""
 
 import ctypes
-import gc
 import logging
 import os
 import platform
 import warnings
-from collections import Counter
-from collections.abc import Callable, Iterator, MutableMapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator, MutableMapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, NotRequired, TypedDict, get_args
+from typing import Any, Literal, NotRequired, TypedDict, get_args
 
 import psutil
 import torch
@@ -22,6 +20,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from ..errors import InputError
 from ..models import CertifiedModel
+from ..utils.distributed import device_type
 from .config import TrainConfig
 from .kernel import fixed_point_pays
 
@@ -30,9 +29,6 @@ Precision = Literal["fp32", "bf16", "fp16"]
 # Compiling takes about a minute. These are the forward FLOPs of a run from which that is repaid.
 _FLOPS_WORTH_COMPILING = {"cpu": 1.5e13, "cuda": 1e15}
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-
-# Optimiser state, workspaces and compiled kernels all appear on first use, which a graph cannot hold.
-_EAGER_CALLS = 2
 
 
 class Choices(TypedDict):
@@ -47,7 +43,8 @@ class Choices(TypedDict):
     graph: NotRequired[bool]
 
 
-def choose(config: TrainConfig, model: CertifiedModel, images_to_see: int) -> Choices:
+def choose(config: TrainConfig, flops: int) -> Choices:
+    """`flops` counts the forward passes of the whole run."""
     device, wish = device_type(), config.runtime
     precision = precision_of(config)
     compile_ = wish.compile
@@ -57,7 +54,7 @@ def choose(config: TrainConfig, model: CertifiedModel, images_to_see: int) -> Ch
         may_pay = device == "cuda" or (
             device == "cpu" and precision == "bf16" and torch.cpu._is_amx_tile_supported()
         )
-        compile_ = may_pay and forward_flops(model) * images_to_see >= _FLOPS_WORTH_COMPILING[device]
+        compile_ = may_pay and flops >= _FLOPS_WORTH_COMPILING[device]
     return Choices(
         device=device,
         precision=precision,
@@ -68,17 +65,9 @@ def choose(config: TrainConfig, model: CertifiedModel, images_to_see: int) -> Ch
     )
 
 
-def device_type() -> str:
-    if _launcher_says_cpu():
-        return "cpu"
-    if torch.cuda.is_available():
-        return "cuda"
-    # MPS has no backend for several processes.
-    return "mps" if torch.backends.mps.is_available() and os.environ.get("WORLD_SIZE", "1") == "1" else "cpu"
-
-
-def _launcher_says_cpu() -> bool:
-    return os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true")
+def budget_kind() -> str:
+    """Name the budgets that a run gets. MPS gets a CPU's."""
+    return "cuda" if device_type() == "cuda" else "cpu"
 
 
 def device_name(device: torch.device) -> str:
@@ -138,7 +127,7 @@ def check_trackers(config: TrainConfig) -> None:
             raise InputError(f"log_with names {name!r}, which is not installed: pip install {name}")
 
 
-def start(config: TrainConfig, choices: Choices, output: Path) -> Accelerator:
+def accelerator_for(config: TrainConfig, choices: Choices, output: Path, processes: int) -> Accelerator:
     on_cpu = choices["device"] == "cpu"
     if on_cpu and choices["precision"] == "fp16":
         raise InputError("fp16 needs a GPU; on a CPU set runtime.precision to bf16 or fp32")
@@ -151,10 +140,9 @@ def start(config: TrainConfig, choices: Choices, output: Path) -> Accelerator:
         project_dir=output / "logs",
         kwargs_handlers=[DistributedDataParallelKwargs(gradient_as_bucket_view=True)],
     )
-    processes = accelerator.num_processes
-    if processes != int(os.environ.get("WORLD_SIZE", 1)):
+    if (launched := int(os.environ.get("WORLD_SIZE", 1))) != accelerator.num_processes:
         raise InputError(
-            f"{os.environ['WORLD_SIZE']} processes were launched, but accelerate sees {processes}"
+            f"{launched} processes were launched, but accelerate sees {accelerator.num_processes}"
         )
     if config.batch_size % (processes * config.accumulation):
         raise InputError(
@@ -241,102 +229,3 @@ def dry_run(model: nn.Module) -> Iterator[None]:
         model.zero_grad()
         for buffer, saved in zip(model.buffers(), buffers, strict=True):
             buffer.copy_(saved)
-
-
-class _Capture(NamedTuple):
-    graph: torch.cuda.CUDAGraph
-    inputs: list[Any]
-    output: Tensor
-
-
-class CudaGraphed:
-    """Call a function of CUDA tensors and Nones, which never waits for the device, through graphs of it.
-
-    At our sizes launches, not arithmetic, set an eager step's speed.
-    Each call takes effect once. Shapes must stay the same, and each pattern of Nones gets its own graph.
-    If a capture fails, `on_failure` gets the error, and all later calls run eagerly.
-    """
-
-    def __init__(self, function: Callable[..., Tensor], on_failure: Callable[[Exception], None]) -> None:
-        self._function, self._stream = function, torch.cuda.Stream()
-        self._on_failure, self._has_failed = on_failure, False
-        self._calls = Counter[tuple[bool, ...]]()
-        self._captures: dict[tuple[bool, ...], _Capture] = {}
-
-    def __call__(self, *inputs: Tensor | None) -> Tensor:
-        if self._has_failed:
-            return self._function(*inputs)
-        kind = tuple(tensor is None for tensor in inputs)
-        self._calls[kind] += 1
-        if self._calls[kind] <= _EAGER_CALLS:
-            return self._eagerly(inputs)
-        if kind not in self._captures:
-            try:
-                self._captures[kind] = self._capture(inputs)
-            except RuntimeError as error:  # a capture computes nothing, so the call can be made again
-                self._has_failed = True
-                self._on_failure(error)
-                return self._function(*inputs)
-        graph, places, output = self._captures[kind]
-        for place, tensor in zip(places, inputs, strict=True):
-            if tensor is not None:
-                place.copy_(tensor)
-        graph.replay()
-        return output.clone()
-
-    def _eagerly(self, inputs: Sequence[Tensor | None]) -> Tensor:
-        gc.collect()  # an earlier backward pass that lingers would tie the gradients to its stream
-        self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):
-            output = self._function(*inputs)
-        torch.cuda.current_stream().wait_stream(self._stream)
-        return output.clone()
-
-    def _capture(self, inputs: Sequence[Tensor | None]) -> _Capture:
-        graph, places = torch.cuda.CUDAGraph(), [None if each is None else each.clone() for each in inputs]
-        # A tracker's or a progress bar's thread may touch CUDA meanwhile.
-        with (
-            _undone_on_failure() as pool,
-            torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"),
-        ):
-            output = self._function(*places)
-        return _Capture(graph, places, output)
-
-
-@contextmanager
-def _undone_on_failure() -> Iterator[Any]:
-    """Give a memory pool for a capture, and put back what a failed one leaves behind.
-
-    Its stream stays current. Up to torch 2.11 the generator and the allocator also go on capturing, and the
-    next random draw raises.
-    """
-    device, stream = torch.cuda.current_device(), torch.cuda.current_stream()
-    generator, pool = torch.cuda.default_generators[device], torch.cuda.graph_pool_handle()
-    state = generator.clone_state()
-    try:
-        yield pool
-    except BaseException:
-        torch.cuda.set_stream(stream)
-        generator.graphsafe_set_state(state)
-        with suppress(RuntimeError):  # later versions have ended it themselves
-            torch._C._cuda_endAllocateToPool(device, pool)
-        raise
-
-
-def is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-
-
-def side_by_side(tasks: Sequence[Callable[[], None]], device: torch.device) -> None:
-    """Run independent tasks. In a graph they become parallel branches, since each is too small for a GPU."""
-    if not is_capturing(device):
-        for task in tasks:
-            task()
-        return
-    trunk, branches = torch.cuda.current_stream(), [torch.cuda.Stream() for _ in tasks]
-    for branch, task in zip(branches, tasks, strict=True):
-        branch.wait_stream(trunk)
-        with torch.cuda.stream(branch):
-            task()
-    for branch in branches:
-        trunk.wait_stream(branch)

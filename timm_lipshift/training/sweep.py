@@ -14,10 +14,12 @@ from ..audit.report import write_report
 from ..audit.results import RunResults
 from ..errors import DivergenceError, InputError
 from ..hub import markdown
-from . import checkpoint
-from .checkpoint import check_same_settings
-from .config import DataConfig, TrainConfig, load_config, read_values, shipped_configs, with_values
+from ..utils.terminal import printable
+from . import checkpoint, folder
+from .config import DataConfig, TrainConfig, flatten, with_values
+from .recipes import load_config, overridden, read_values, shipped_sweeps
 from .run import train
+from .sameness import check_same_settings
 
 _MOST_RUNS = 1000
 
@@ -29,23 +31,16 @@ class SweepRun:
     config: TrainConfig
 
 
-def shipped_sweeps() -> dict[str, Path]:
-    recipes = shipped_configs()["lipshiftv2_pico"].parent
-    return {path.stem: path for path in sorted(recipes.glob("sweeps/*.yaml"))}
-
-
 def load_sweep(source: str | Path, overrides: Iterable[str] = ()) -> list[SweepRun]:
     """Read and check every run of a sweep. Overrides apply to all, and cannot fix a key that is varied."""
     values, overrides = read_values(source, shipped_sweeps()), list(overrides)
-    if values.pop("format_version", 1) != 1:
-        raise InputError(f"{source} has a newer format; upgrade timm-lipshift")
     recipe = values.pop("config", None)
     varied = {key.removeprefix("vary."): values.pop(key) for key in list(values) if key.startswith("vary.")}
     if not (
         isinstance(recipe, str) and varied and all(isinstance(row, list) and row for row in varied.values())
     ):
         raise InputError(f"{source} must name a `config`, and under `vary` give each key a list of values")
-    for key in varied.keys() & {override.partition("=")[0] for override in overrides}:
+    for key in varied.keys() & overridden(overrides).keys():
         raise InputError(f"The sweep varies {key}. To change its values, copy and edit the sweep's file")
     beside = Path(source).parent / recipe
     base = load_config(with_values(load_config(beside if beside.is_file() else recipe), values), overrides)
@@ -53,12 +48,19 @@ def load_sweep(source: str | Path, overrides: Iterable[str] = ()) -> list[SweepR
     for combination in product(*varied.values()):
         if len(runs) == _MOST_RUNS:
             raise InputError(f"{source} has more than {_MOST_RUNS} runs")
-        chosen = dict(zip(varied, combination, strict=True))
+        written = dict(zip(varied, combination, strict=True))
+        config = with_values(base, written)
+        read = flatten(config.model_dump())
+        # A rate keeps its spelling, and a size its one number.
+        chosen = {
+            key: read[key] if isinstance(read[key], int) or isinstance(text, list) else text
+            for key, text in written.items()
+        }
         words = (f"{key.rpartition('.')[2]}={value}" for key, value in chosen.items())
         name = re.sub(r"[^\w.,=+-]+", "_", ",".join(words))[:120]
         if name in (run.name for run in runs):
             raise InputError(f"Two runs of {source} would share the folder {name}")
-        runs.append(SweepRun(name, chosen, with_values(base, chosen)))
+        runs.append(SweepRun(name, chosen, config))
     return runs
 
 
@@ -67,17 +69,17 @@ def run_sweep(runs: list[SweepRun], output: str | Path) -> str:
     output, results = Path(output), {}
     for run in runs:
         if checkpoint.checkpoint_path(output / run.name).exists():
-            check_same_settings(run.config, checkpoint.read_progress(output / run.name))
-        elif (output / run.name / "results.json").exists():
-            check_same_settings(run.config, load_config(output / run.name / "config.yaml"))
+            check_same_settings(run.config, checkpoint.read_progress(output / run.name).settings)
+        elif (output / run.name / folder.RESULTS).exists():
+            check_same_settings(run.config, load_config(output / run.name / folder.CONFIG))
     for number, run in enumerate(runs, 1):
         place = output / run.name
-        print(f"Run {number} of {len(runs)}: {run.name}", file=sys.stderr)
+        print(f"Run {number} of {len(runs)}: {printable(run.name)}", file=sys.stderr)
         try:
             # Only training can tell whether images under another name are the same ones.
-            if not (place / "results.json").exists() or _data_of(place) != run.config.data:
-                train(run.config, place, resume=checkpoint.holds_run(place))
-            results[run.name] = RunResults.read(place / "results.json")
+            if not (place / folder.RESULTS).exists() or _data_of(place) != run.config.data:
+                train(run.config, place, resume=folder.holds_run(place))
+            results[run.name] = RunResults.read(place / folder.RESULTS)
         except DivergenceError as error:  # in a sweep of learning rates that is a result
             print(error, file=sys.stderr)
     table = _table(runs, results)
@@ -89,7 +91,7 @@ def run_sweep(runs: list[SweepRun], output: str | Path) -> str:
 
 
 def _data_of(run: Path) -> DataConfig:
-    return load_config(run / "config.yaml").data
+    return load_config(run / folder.CONFIG).data
 
 
 def _table(runs: list[SweepRun], results: dict[str, RunResults]) -> str:

@@ -1,21 +1,19 @@
 """Short real runs, by which a recipe chooses between settings. They write nothing, and prove nothing."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
-from accelerate import PartialState
 from torch import Tensor
 
 from ..audit.metrics import predictions
-from ..data import ImageSet, Splits
+from ..data import ImageSet, Splits, cut
 from ..models import CertifiedModel
-from . import finetune, kernel, runtime
-from .config import TrainConfig
-from .finetune import Source
-from .loop import batches_for, eps_share, lr_share
-from .losses import Objective
-from .optimizer import create_optimizer
+from . import runtime, state
+from .config import with_values
+from .loop import Trainer
+from .plan import Plan
 
 # A trial takes this share of the run's steps, within these numbers.
 _SHARE, _STEPS, _LARGEST_BATCH = 0.05, (30, 150), 128
@@ -25,61 +23,49 @@ _FALSE_ALARMS = 0.005
 
 
 class Trial(NamedTuple):
-    """What every candidate gets: images to learn from, others to be judged on, and the steps to take."""
+    """The rows of the training split to learn from, in random order, and other images to be judged on."""
 
-    train: ImageSet
+    rows: Tensor
     judged: ImageSet
-    steps: int
-    batch_size: int
 
     @classmethod
-    def before(cls, config: TrainConfig, splits: Splits, from_scratch: bool = True) -> "Trial":
-        """A small validation split can show little, so the training split lends it images."""
-        train, validation, stream = splits.train, splits.validation, torch.Generator().manual_seed(0)
-        of_the_run = min(config.epochs * len(train) / config.batch_size, config.max_steps or math.inf)
-        least = _STEPS[0] if from_scratch else _LEAST_FINE_TUNING_STEPS
-        steps = min(max(round(_SHARE * of_the_run), least), _STEPS[1])
-        batch_size = min(config.batch_size // config.accumulation, _LARGEST_BATCH)
-        count = min(max(_JUDGED[0] - len(validation), 0), int(_MOST_LENT * len(train)))
-        order = torch.randperm(len(train), generator=stream)
-        lent, kept = train.subset(order[:count]), train.subset(order[count:][: steps * batch_size])
+    def within(cls, splits: Splits) -> "Trial":
+        """A small validation split can show little, so the training split lends it whole groups."""
+        train, validation = splits.train, splits.validation
+        stream = torch.Generator().manual_seed(0)
         own = validation.subset(torch.randperm(len(validation), generator=stream)[: _JUDGED[1]])
+        share = min(max(_JUDGED[0] - len(own), 0) / len(train), _MOST_LENT)
+        is_lent, order = torch.from_numpy(cut(train, share)), torch.randperm(len(train), generator=stream)
+        lent = train.subset(is_lent)
         images, labels = torch.cat([own.images, lent.images]), torch.cat([own.labels, lent.labels])
-        return cls(kept, ImageSet(images, labels, train.classes), steps, batch_size)
+        return cls(order[~is_lent[order]], ImageSet(images, labels, train.classes))
 
-    def run(self, config: TrainConfig, source: Source | None) -> CertifiedModel:
-        """Train the model of `config` by its recipe, in this process alone. The run's seed has no part."""
-        device, wish = PartialState().device, config.runtime
-        precision = runtime.best_precision(device.type) if wish.precision == "auto" else wish.precision
-        dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+    def run(self, plan: Plan) -> CertifiedModel:
+        """Train by the plan, but briefly and in this process alone. The run's seed has no part."""
+        config = plan.config
+        of_the_run = math.ceil(plan.images_to_see / config.batch_size)
+        least = _LEAST_FINE_TUNING_STEPS if plan.source else _STEPS[0]
+        steps = min(max(round(_SHARE * of_the_run), least), _STEPS[1], of_the_run)
+        batch_size = min(math.ceil(config.batch_size / config.accumulation), _LARGEST_BATCH)
+        short = {
+            "max_steps": steps,
+            "batch_size": batch_size,
+            "accumulation": 1,
+            "seed": 0,
+            "log_with": [],
+            "runtime.compile": False,
+        }
+        plan = replace(
+            plan,
+            request=replace(plan.request, config=with_values(config, short)),
+            world=plan.world.alone(),
+            splits=replace(plan.splits, train=plan.splits.train.subset(self.rows[: steps * batch_size])),
+        )
         with runtime.process_restored():
-            torch.set_num_threads(runtime.threads_of(config))
-            torch.manual_seed(0)
-            origin = finetune.origin_of(source, self.train, config.model) if source else None
-            model = finetune.create(config.model, self.train, origin)
-            finetune.check_exportable(model, config.model, origin)  # it names the cause of a bad model
-            finetune.initialize(model, source, origin, self.train, config)
-            objective = Objective(model.to(device), config).to(device)
-            if wish.kernel and device.type == "cpu":
-                objective.features = kernel.fused_features(model, dtype) or objective.features
-            scales = origin.get("scales", {}) if origin else {}
-            optimizer = create_optimizer(model, config.optimizer, direction_dtype=dtype, scales=scales)
-            batches = batches_for(config.data, self.train, batch_size=self.batch_size, seed=0, device=device)
-            for step in range(self.steps):
-                done = step / self.steps
-                for group in optimizer.param_groups:
-                    group["lr"] = group["peak_lr"] * lr_share(done, config.optimizer)
-                eps = config.eps * config.loss.eps_multiple * eps_share(done, config.loss.eps_ramp)
-                with torch.autocast(device.type, torch.bfloat16, enabled=precision == "bf16"):
-                    loss = objective(*batches.batch(step), eps)
-                if not loss.isfinite():  # the run itself will say so
-                    break
-                loss.backward()
-                if config.optimizer.clip:
-                    torch.nn.utils.clip_grad_norm_(objective.parameters(), config.optimizer.clip)
-                optimizer.step()
-                optimizer.zero_grad()
-        return model
+            trainer = Trainer(plan, state.start(plan))
+            for step in range(trainer.total_steps):
+                trainer.step(step)
+        return trainer.model
 
     def right(self, model: CertifiedModel, pixels: Tensor | None = None) -> Tensor:
         """Mark the judged images that `model` gets right, as they are or as `pixels` shows them."""

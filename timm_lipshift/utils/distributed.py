@@ -1,7 +1,9 @@
-"""Several processes: how they agree, and how they compute what one would on their batches together."""
+"""The processes of one job, and how they agree."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from copy import copy
 from datetime import timedelta
 from functools import cache
 from typing import Any, TypeVar
@@ -10,12 +12,8 @@ import torch
 import torch.distributed as dist
 from accelerate import PartialState
 from accelerate.state import AcceleratorState
-from timm.layers import DropPath
-from torch import Tensor, nn
 
 from ..errors import InputError
-from ..layers import fused
-from . import runtime
 
 Value = TypeVar("Value")
 
@@ -31,12 +29,19 @@ class World:
     def __init__(self) -> None:
         if not dist.is_available() or not dist.is_initialized():
             AcceleratorState._reset_state(True)
-            with gloo_explained():
-                PartialState(cpu=runtime.device_type() == "cpu", timeout=_PATIENCE)
+            with _gloo_explained():
+                PartialState(cpu=device_type() == "cpu", timeout=_PATIENCE)
         joined = dist.is_available() and dist.is_initialized()
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if joined else (0, 1)
         self.is_main = self.rank == 0
         self._group = _host_group(dist.group.WORLD) if self.size > 1 else None
+        self.device: torch.device = PartialState(cpu=device_type() == "cpu").device
+
+    def alone(self) -> "World":
+        """Give a world of this process alone, for work in which the others take no part."""
+        solo = copy(self)
+        solo.rank, solo.size, solo.is_main = 0, 1, True
+        return solo
 
     def gather(self, value: Value) -> list[Value]:
         """Give every process's value, the main one's first."""
@@ -89,12 +94,12 @@ class World:
 @cache
 def _host_group(world: Any) -> Any:
     """Talk between hosts, so that agreeing on a flag never waits for a GPU."""
-    with gloo_explained():
+    with _gloo_explained():
         return world if dist.get_backend() == "gloo" else dist.new_group(backend="gloo", timeout=_PATIENCE)
 
 
 @contextmanager
-def gloo_explained() -> Iterator[None]:
+def _gloo_explained() -> Iterator[None]:
     """Gloo picks its network interface by the host's name, which in a container may lead nowhere."""
     try:
         yield
@@ -108,40 +113,14 @@ def gloo_explained() -> Iterator[None]:
         ) from error
 
 
-class WholeBatch:
-    """While `applied`, batch centring takes every process's mean, and dropout draws one process's masks."""
-
-    def __init__(self, model: nn.Module, team: World) -> None:
-        self._shared = team.size > 1
-        self._swaps = [
-            (parent, name, layer, _ShardedDropout(layer, team.rank, team.size))
-            for parent in model.modules()
-            for name, layer in parent.named_children()
-            if self._shared and (isinstance(layer, DropPath) or (isinstance(layer, nn.Dropout) and layer.p))
-        ]
-
-    @contextmanager
-    def applied(self) -> Iterator[None]:
-        """The layers go back afterwards, since a proof refuses any that it does not know."""
-        for parent, name, _, sharded in self._swaps:
-            setattr(parent, name, sharded)
-        try:
-            with fused.batch_across_processes(self._shared):
-                yield
-        finally:
-            for parent, name, layer, _ in self._swaps:
-                setattr(parent, name, layer)
+def device_type() -> str:
+    if _launcher_says_cpu():
+        return "cpu"
+    if torch.cuda.is_available():
+        return "cuda"
+    # MPS has no backend for several processes.
+    return "mps" if torch.backends.mps.is_available() and os.environ.get("WORLD_SIZE", "1") == "1" else "cpu"
 
 
-class _ShardedDropout(nn.Module):
-    """Draw the whole batch's mask, from a seed that all processes share, and keep this one's rows."""
-
-    def __init__(self, layer: nn.Module, rank: int, processes: int) -> None:
-        super().__init__()
-        self.layer, self.rank, self.processes = layer, rank, processes
-
-    def forward(self, x: Tensor) -> Tensor:
-        sample = (1, 1, 1) if isinstance(self.layer, DropPath) else x.shape[1:]
-        # Masks are filled in memory order, and training runs channels-last.
-        ones = x.new_ones(len(x) * self.processes, *sample).contiguous(memory_format=torch.channels_last)
-        return x * self.layer(ones)[self.rank :: self.processes]
+def _launcher_says_cpu() -> bool:
+    return os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true")

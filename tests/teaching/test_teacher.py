@@ -14,11 +14,13 @@ from PIL import Image
 from teachers import COLOURS, pictures, save_pictures, save_timm, save_transformers
 
 from timm_lipshift.data import ImageSet, load_splits
+from timm_lipshift.data.readers import list_images
 from timm_lipshift.errors import InputError
 from timm_lipshift.teaching import Teacher, find_copies
-from timm_lipshift.teaching.pool import list_pool
+from timm_lipshift.teaching.backbones import of_timm_model
 from timm_lipshift.teaching.selection import evened, surplus
-from timm_lipshift.teaching.teacher import cached_features, fit_probe, held_out_logits, of_timm_model
+from timm_lipshift.teaching.teacher import cached_features
+from timm_lipshift.utils.probe import fit_probe, held_out_logits
 
 
 @pytest.fixture(autouse=True)
@@ -231,9 +233,9 @@ def test_unlabelled_images_may_lie_in_any_form(tmp_path):
         "parts/1.npz": 2,
         "flat/0.png": 1,
     }
-    assert {name: sum(map(len, list_pool(str(tmp_path / name)))) for name in counts} == counts
+    assert {name: sum(map(len, list_images(str(tmp_path / name)))) for name in counts} == counts
     (tmp_path / "empty").mkdir()
     (tmp_path / "torn.zip").write_bytes(b"torn")
     for name, message in (("empty", "is empty"), ("absent", "neither"), ("torn.zip", "Cannot read")):
         with pytest.raises(InputError, match=message):
-            list_pool(str(tmp_path / name))
+            list_images(str(tmp_path / name))

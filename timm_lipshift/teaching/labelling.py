@@ -3,7 +3,6 @@
 The processes share the chunks, and meet only on the host.
 """
 
-import json
 import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,29 +11,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from accelerate import PartialState
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from ..data import GeneratedSet, ImageSet, Splits
+from ..data import GeneratedSet, ImageSet, Splits, examples
 from ..data.pixels import Scale, Size
-from ..data.readers import list_source
+from ..data.readers import list_images
 from ..data.readers.files import StoredImages
-from ..data.readers.listing import examples
 from ..data.readers.npz import map_array
-from ..data.splits import DEFAULT_SEED, Selection, plan_splits
+from ..data.splits import Selection
 from ..errors import InputError
 from ..models.value_range import as_value_range
-from ..teaching import CopyFinder, Teacher, default_teacher
-from ..teaching.pool import allocate, list_pool, pool_of, read_chunks, shared_size
-from ..teaching.selection import JoinedSet, Judge, evened, surplus
-from ..teaching.teacher import cached_features, features_folder, first_of_each_class
 from ..terminal import printable_lines
-from . import checkpoint
-from .config import DataConfig
-from .distributed import World
+from ..utils.distributed import World
+from .generation import FORMAT, write_generated
+from .pool import allocate, pool_of, read_chunks, shared_size
+from .selection import CopyFinder, JoinedSet, Judge, evened, surplus
+from .teacher import Teacher, cached_features, default_teacher, features_folder, first_of_each_class
 
-_PSEUDO_LABELS = "model-labelled.npz"
 _REASONS = {
     "unreadable": "unreadable",
     "held_out_copies": "copies of validation or test images",
@@ -52,43 +46,45 @@ _KEPT = -1
 _FATE = {reason: number for number, reason in enumerate(_REASONS)}
 
 
+class Task(NamedTuple):
+    """Which teacher labels which images. The fields are those of a config's `data`."""
+
+    teacher: str | None
+    teacher_side: int | None
+    unlabelled: str | None
+    generated: str | None
+    drop_foreign: bool
+    value_range: Sequence[float] | None
+
+    @property
+    def relabels(self) -> bool:
+        """A teacher that has no unlabelled images labels the generated ones afresh."""
+        return bool(self.teacher and self.generated and not self.unlabelled)
+
+
 class PseudoLabels(NamedTuple):
     """`record` goes into the checkpoint and `results.json`. There may have been nothing to label."""
 
     record: dict[str, Any]
     images: ImageSet | None
 
-    def joined(
-        self, generated: GeneratedSet | None, train: ImageSet, data: DataConfig
-    ) -> GeneratedSet | None:
-        """All that the run mixes into its real images."""
+    def joined(self, generated: GeneratedSet | None, train: ImageSet) -> GeneratedSet | None:
+        """Give all that a run mixes into its real images."""
         if self.images is None:
             return generated
         even = evened(self.images, train)
-        return JoinedSet(generated, even) if generated and not relabels(data) else even
+        return JoinedSet(generated, even) if generated else even
 
-    def save(self, output: Path) -> None:
-        """In the layout of a generated set, so that other runs can take it as `--generated`."""
-        if self.images is not None:
-            with checkpoint.replacing(output, output / _PSEUDO_LABELS) as draft:
-                np.savez(
-                    draft,
-                    image=self.images.images.permute(0, 2, 3, 1).numpy(),
-                    label=self.images.labels.numpy(),
-                    classes=np.array(self.images.classes),
-                    provenance=json.dumps({"format_version": 1, **self.record}),
-                )
+    def write(self, path: Path) -> None:
+        """Write the layout of a generated set, so that other runs can take it as `--generated`."""
+        assert self.images is not None
+        pixels, provenance = self.images.images.permute(0, 2, 3, 1), {"format_version": FORMAT, **self.record}
+        write_generated(path, pixels.numpy(), self.images.labels.numpy(), self.images.classes, provenance)
 
 
-def relabels(data: DataConfig) -> bool:
-    """A teacher that has no unlabelled images labels the generated ones afresh."""
-    return bool(data.teacher and data.generated and not data.unlabelled)
-
-
-def load_pseudo_labels(output: Path, record: dict[str, Any] | None, train: ImageSet) -> PseudoLabels | None:
-    if record is None or not record["kept"]:
-        return None if record is None else PseudoLabels(record, None)
-    path = output / _PSEUDO_LABELS
+def load_pseudo_labels(path: Path, record: dict[str, Any], train: ImageSet) -> PseudoLabels:
+    if not record["kept"]:
+        return PseudoLabels(record, None)
     if not path.is_file():
         raise InputError(
             f"Cannot resume without {path}, the images that the teacher labelled. Put it back, or start "
@@ -102,10 +98,10 @@ def load_pseudo_labels(output: Path, record: dict[str, Any] | None, train: Image
     return PseudoLabels(record, ImageSet(images, torch.tensor(map_array(path, "label")), train.classes))
 
 
-def teach(data: DataConfig, splits: Splits, generated: GeneratedSet | None, world: World) -> PseudoLabels:
+def teach(task: Task, splits: Splits, generated: GeneratedSet | None, world: World) -> PseudoLabels:
     """Every process must call this, outside `world.together`. Only the cache is written to."""
     with world.together():
-        work = _Labelling(data, splits, generated, world)
+        work = _Labelling(task, splits, generated, world)
         own = work.labelled_features()
     if len(set(world.gather((work.count, len(work.labelled.rows), work.chunk, work.teacher.identity())))) > 1:
         raise InputError("The processes disagree on the teacher or its images. Give every node the same ones")
@@ -122,24 +118,23 @@ def teach(data: DataConfig, splits: Splits, generated: GeneratedSet | None, worl
 
 
 class _Labelling:
-    def __init__(
-        self, data: DataConfig, splits: Splits, generated: GeneratedSet | None, world: World
-    ) -> None:
-        self.data, self.splits, self.world = data, splits, world
-        self.source = data.generated if relabels(data) else data.unlabelled
-        self.pool: list[StoredImages] = list_pool(data.unlabelled) if data.unlabelled else []
-        if generated and relabels(data):
+    def __init__(self, task: Task, splits: Splits, generated: GeneratedSet | None, world: World) -> None:
+        self.task, self.splits, self.world = task, splits, world
+        self.source = task.generated if task.relabels else task.unlabelled
+        self.pool: list[StoredImages] = list_images(task.unlabelled) if task.unlabelled else []
+        if generated and task.relabels:
             self.pool = pool_of(generated, str(self.source))
         self.count = sum(map(len, self.pool))
-        device = PartialState().device
+        device = world.device
         kind = "cuda" if device.type == "cuda" else "cpu"
-        self.labelled = _to_fit(data, _FITTED[kind])
+        assert splits.train_files
+        self.labelled = _to_fit(splits.train_files, _FITTED[kind])
 
-        self.name = data.teacher or default_teacher()
-        if not data.teacher:
+        self.name = task.teacher or default_teacher()
+        if not task.teacher:
             self._say(f"The teacher is {self.name}, which learnt without labels. --teacher names another.")
-        self.teacher = Teacher(self.name, device, data.teacher_side)
-        if not data.teacher_side:
+        self.teacher = Teacher(self.name, device, task.teacher_side)
+        if not task.teacher_side:
             self.teacher.afford(self.count + len(self.labelled.rows))
         groups = [[self.labelled.images], *[self.pool] * bool(self.count)]
         self.size = shared_size(groups, self.teacher.size)
@@ -147,7 +142,7 @@ class _Labelling:
         self.student_size: Size = (height, width)
         largest = max(height * width, self.size[0] * self.size[1])
         self.chunk = max(min(_CHUNK[kind], _CHUNK_PIXELS // largest), 1)
-        self.scale = Scale(as_value_range(data.value_range))
+        self.scale = Scale(as_value_range(task.value_range))
         self.fitted, self.pixels = 0, np.empty(0, np.uint8)
         self._say(
             f"The teacher works at {'x'.join(map(str, self.teacher.size))} (data.teacher_side sets that). "
@@ -158,7 +153,7 @@ class _Labelling:
         """This process's chunks, each with its places."""
         parts, own = [(self.labelled.images, self.labelled.rows)], []
         chunks = read_chunks(
-            parts, [self.size], self.channels, Scale(as_value_range(self.data.value_range)), self.chunk
+            parts, [self.size], self.channels, Scale(as_value_range(self.task.value_range)), self.chunk
         )
         with self._bar("Fitting the teacher", len(self.labelled.rows)) as bar:
             for index, (places, (pixels,)) in enumerate(chunks):
@@ -202,7 +197,7 @@ class _Labelling:
                     marks: dict[str, Tensor] = {  # the first that applies is the reason
                         "held_out_copies": held_out(small),
                         "training_copies": training(small),
-                        "foreign": judged.is_foreign & self.data.drop_foreign,
+                        "foreign": judged.is_foreign & self.task.drop_foreign,
                         "doubtful": judged.is_doubtful,
                     }
                     fates = np.select(
@@ -271,10 +266,8 @@ class _Labelling:
             print(printable_lines(text), file=sys.stderr)
 
 
-def _to_fit(data: DataConfig, most: int) -> Selection:
-    """Training images as their files hold them. Validation and test labels go no further than this."""
-    found = list_source(data.source, allow_missing=data.skip_corrupt, labels=data.labels)
-    train = plan_splits(found, data.source, data.validation_fraction, DEFAULT_SEED).selections[0]
+def _to_fit(train: Selection, most: int) -> Selection:
+    """Take training images as their files hold them. A teacher never sees validation or test labels."""
     if len(train.rows) <= most:
         return train
     order = np.random.default_rng(0).permutation(len(train.rows))  # neighbouring files are often alike
