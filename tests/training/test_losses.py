@@ -3,8 +3,10 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from reference import small_model
+from timm.data import Mixup
 
-from timm_lipshift.training import emma_loss, load_config, margin_loss, trades_loss
+from timm_lipshift.training import CertifiedLoss, emma_loss, load_config, margin_loss, trades_loss
 from timm_lipshift.training.config import OptimizerConfig
 from timm_lipshift.training.loop import eps_share, lr_share
 from timm_lipshift.training.losses import Objective
@@ -64,6 +66,43 @@ def test_trades_is_the_divergence_from_the_logits_with_one_more_class():
     divergence = F.kl_div(extended.log_softmax(1), F.pad(logits.softmax(1), (0, 1)), reduction="sum")
     expected = F.cross_entropy(logits, FIRST) + 3 * divergence
     torch.testing.assert_close(trades_loss(logits, FIRST, RATES, 0.5, weight=3), expected)
+
+
+@pytest.mark.parametrize("classes", [2, 5])
+@pytest.mark.parametrize("soft", [False, True])
+@pytest.mark.parametrize("name", ["emma", "margin"])
+def test_at_no_radius_weights_and_smoothing_are_those_of_torch(name, soft, classes):
+    model, logits = small_model("lipshiftv2", num_classes=classes), torch.randn(9, classes)
+    labels = torch.rand(9, classes).softmax(1) if soft else torch.arange(9) % classes
+    options = {"weight": torch.rand(classes), "label_smoothing": 0.2}
+    loss = CertifiedLoss(model, 0, name=name, temperature=None, **options)
+    torch.testing.assert_close(loss(logits, labels), F.cross_entropy(logits, labels, **options))
+
+
+@pytest.mark.parametrize("name", ["emma", "margin", "trades"])
+def test_a_mix_of_two_labels_gives_that_mix_of_their_losses(name):
+    loss = CertifiedLoss(small_model("lipshiftv2"), name=name).eval()
+    logits, first, second = torch.randn(8, 4), torch.arange(8) % 4, torch.arange(8) // 2
+    mixed = 0.7 * F.one_hot(first) + 0.3 * F.one_hot(second)
+    torch.testing.assert_close(loss(logits, mixed), 0.7 * loss(logits, first) + 0.3 * loss(logits, second))
+
+
+def test_timms_mixup_trains_and_its_smoothing_certifies_no_wrong_class():
+    model = small_model("lipshiftv2")
+    images, labels = Mixup(num_classes=4)(torch.rand(8, model.in_chans, 8, 8), torch.arange(8) % 4)
+    loss, logits, even = CertifiedLoss(model).eval(), model(images), torch.full((8, 4), 0.25)
+    assert loss(logits, labels) > loss(logits, labels, eps=0)
+    assert loss(logits, even) == loss(logits, even, eps=0)
+    loss(logits, labels).backward()
+    assert all(weight.grad.isfinite().all() for weight in model.parameters())
+
+
+@pytest.mark.parametrize("shape", [{"num_classes": 1}, {"global_pool": "max"}], ids=["one logit", "maximum"])
+def test_other_heads_are_estimated_as_they_are_proven(shape):
+    model = small_model("lipshiftv2", **shape)
+    loss = CertifiedLoss(model)
+    torch.testing.assert_close(loss.estimate(50)[1].double(), model.margin_lipschitz(), rtol=0.02, atol=1e-4)
+    assert loss(model(torch.rand(4, model.in_chans, 8, 8)), torch.arange(4) % 2).isfinite()
 
 
 def test_the_papers_schedules():

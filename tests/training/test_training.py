@@ -304,7 +304,7 @@ def test_a_step_never_reads_a_value_back_from_the_device(tmp_path, name):
 
 @pytest.mark.parametrize("matrix_units", [False, True])
 def test_a_cpu_compiles_only_long_runs_on_matrix_units(monkeypatch, matrix_units):
-    monkeypatch.setattr(runtime, "device_type", lambda: "cpu")
+    monkeypatch.setenv("ACCELERATE_USE_CPU", "1")
     monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: matrix_units)
     config = load_config("lipshiftv2_nano", ["runtime.precision=bf16"])
     flops = runtime.forward_flops(timm.create_model("lipshiftv2_nano"))
@@ -366,7 +366,7 @@ def test_the_choice_of_device(monkeypatch, cuda, mps, environment, chosen):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: cuda)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: mps)
     monkeypatch.setattr(runtime.os, "environ", environment)
-    assert runtime.device_type() == chosen
+    assert runtime.best_device().type == chosen
 
 
 def test_the_loss_and_the_augmentation_each_compile_as_one_graph(tmp_path):

@@ -15,7 +15,8 @@ from torch import Tensor
 
 from ..data.pixels import Size
 from ..errors import InputError
-from ..models import CertifiedModel, open_model
+from ..models import open_model
+from ..proof import Certifiable
 from ..requirements import how_to_install
 from .processor import Preparation, measure
 
@@ -56,7 +57,7 @@ def of_timm_model(model: Any) -> Backbone:
     config = resolve_model_data_config(model)
     is_fixed = model.pretrained_cfg.get("fixed_input_size") and not hasattr(model, "set_input_size")
     stride = None
-    if not (is_fixed or isinstance(model, CertifiedModel)):
+    if not (is_fixed or isinstance(model, Certifiable)):
         patch = getattr(getattr(model, "patch_embed", None), "patch_size", None)
         stride = _stride(patch)
     mean, std = tuple(config["mean"]), tuple(config["std"])

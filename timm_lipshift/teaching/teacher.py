@@ -21,7 +21,8 @@ from ..data.image_set import ImageSet
 from ..data.pixels import LUMA, Size
 from ..data.readers.download import cache_folder
 from ..errors import InputError
-from ..models import CertifiedModel, weights_digest
+from ..models import weights_digest
+from ..proof import Certifiable
 from ..utils.probe import Probe, fit_probe, held_out_logits
 from .backbones import Backbone, open_backbone
 
@@ -77,7 +78,7 @@ class Teacher:
         self._in_bfloat16 = (
             self._kind == "cuda"
             and torch.cuda.is_bf16_supported(including_emulation=False)
-            and not isinstance(self.model, CertifiedModel)
+            and not isinstance(self.model, Certifiable)
         )
         self._batch_limit = _LARGEST_BATCH[self._kind]
         self.probe: Probe | None = None

@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ..data import EARLIER_CUT
 from ..errors import InputError
 from ..models.loading import tensors_digest
 from .config import TrainConfig
@@ -42,7 +43,9 @@ class Progress:
     @property
     def settings(self) -> TrainConfig:
         """`config`, with the keys that an earlier release lacked filled in."""
-        return TrainConfig.model_validate(self.config)
+        return TrainConfig.model_validate(
+            self.config | {"data": {"groups": EARLIER_CUT} | self.config["data"]}
+        )
 
 
 def checkpoint_path(output: Path) -> Path:

@@ -20,8 +20,8 @@ from pydantic import (
 )
 
 from ..errors import InputError
-from ..models.base import DEFAULT_EPS
 from ..models.value_range import as_value_range
+from ..proof import DEFAULT_EPS
 from .yaml_text import read_yaml
 
 
@@ -98,6 +98,7 @@ class ModelConfig(Section):
     widths: List[Width] | None = None
     patch_size: Side | None = None
     activation: Literal["abs", "maxmin"] | None = None
+    global_pool: Literal["avg", "max"] | None = None
     shift_divisions: Annotated[Integer, Field(ge=4)] | None = None
     input_filter: bool = False
     filter_limit: Positive | None = None
@@ -113,9 +114,12 @@ class ModelConfig(Section):
 class DataConfig(Section):
     source: Text = "cifar10"
     labels: Text | None = None
+    groups: Text = "auto"
     img_size: Sides | None = None
     value_range: Range | None = None
     validation_fraction: Rate = 0.02
+    balance: Share = 0.0
+    false_alarms: Rate | None = None
     crop_padding: Whole = 4
     flip: bool = False
     jitter: Rate = 0.0

@@ -19,10 +19,11 @@ from torch.func import functional_call
 from ..bounds.convolution import convolution_method, tap_angles
 from ..errors import InputError
 from ..layers import BatchCenter, CenterNorm, InputFilter, LipschitzLayer, PatchConv
-from ..layers.base import Size
+from ..layers.blocks import Block, PatchEmbed, PatchMerge
 from ..layers.container import Step, steps_of
+from ..layers.head import MaxPool
 from ..models import CertifiedModel
-from ..models.lipshift import Block, PatchEmbed, PatchMerge
+from ..proof import Size
 from ..proof.inference import strict_arithmetic, strict_inference
 
 Operator = Callable[[Tensor], Tensor]
@@ -124,7 +125,7 @@ class MarginRows:
         return MarginRows(self.head, self.scale / divisor)
 
 
-class _Chain(nn.Module):
+class ChainEstimate(nn.Module):
     """The product of the estimates of layers that run in turn. `like` gives a weight, for its device."""
 
     def __init__(
@@ -186,7 +187,7 @@ class _Chain(nn.Module):
     def _add_formula(
         self, name: str, layer: LipschitzLayer, size: Size, formula: Callable[..., Tensor]
     ) -> None:
-        chain = partial(_Chain, like=self._like, vectors=self._vectors, orthogonal=self._orthogonal)
+        chain = partial(ChainEstimate, like=self._like, vectors=self._vectors, orthogonal=self._orthogonal)
         self.formulas.append(_Formula(name, partial(formula, layer, size), size, chain))
 
     def _add_unregistered(self, name: str, layer: LipschitzLayer, size: Size) -> None:
@@ -256,7 +257,7 @@ class _Formula(nn.Module):
     """Run a registered estimate. The parts that it asks about are told apart by their order."""
 
     def __init__(
-        self, name: str, formula: Callable[..., Tensor], size: Size, chain: Callable[..., _Chain]
+        self, name: str, formula: Callable[..., Tensor], size: Size, chain: Callable[..., ChainEstimate]
     ) -> None:
         super().__init__()
         self.name, self.formula, self.size, self.chain = name, formula, size, chain
@@ -281,12 +282,12 @@ class _Formula(nn.Module):
 
 
 _ADDERS: dict[type, Callable[..., None]] = {
-    BatchCenter: _Chain._add_constant,
-    Block: _Chain._add_block,
-    InputFilter: _Chain._add_constant,
-    PatchConv: _Chain._add_patches,
-    PatchEmbed: _Chain._add_patches,
-    PatchMerge: _Chain._add_patches,
+    BatchCenter: ChainEstimate._add_constant,
+    Block: ChainEstimate._add_block,
+    InputFilter: ChainEstimate._add_constant,
+    PatchConv: ChainEstimate._add_patches,
+    PatchEmbed: ChainEstimate._add_patches,
+    PatchMerge: ChainEstimate._add_patches,
 }
 
 
@@ -301,7 +302,7 @@ def register_estimate(cls: type[LipschitzLayer]) -> Callable[[Formula], Formula]
         raise InputError(f"Write @register_estimate(YourLayer), with a LipschitzLayer's class; got {cls!r}")
 
     def register(formula: Formula) -> Formula:
-        _ADDERS[cls] = partial(_Chain._add_formula, formula=formula)
+        _ADDERS[cls] = partial(ChainEstimate._add_formula, formula=formula)
         return formula
 
     return register
@@ -310,10 +311,10 @@ def register_estimate(cls: type[LipschitzLayer]) -> Callable[[Formula], Formula]
 def _adder_for(cls: Any) -> Callable[..., None]:
     """An estimate follows a proof, so a subclass inherits it only along with `prove`."""
     inherited = (_ADDERS[base] for base in cls.__mro__ if base in _ADDERS and base.prove is cls.prove)
-    return next(inherited, _Chain._add_unregistered)
+    return next(inherited, ChainEstimate._add_unregistered)
 
 
-class LipschitzEstimate(_Chain):
+class LipschitzEstimate(ChainEstimate):
     """Estimate a model's Lipschitz constants by power iteration on the operators that the proof will bound.
 
     Args:
@@ -326,7 +327,8 @@ class LipschitzEstimate(_Chain):
         size, like = (model.in_chans, *model.img_size), partial(_first_weight, model)
         super().__init__(model, model.trunk_steps(), size, like, vectors, set(orthogonal))
         self._head_matrix = partial(head_matrix, model)
-        self.constant /= math.sqrt(math.prod(self.output_size[1:]))
+        if not isinstance(model.head.pool, MaxPool):
+            self.constant /= math.sqrt(math.prod(self.output_size[1:]))
         self.by_rows(WARM_UP_ITERATIONS)
 
     def forward(self, iterations: int = 1) -> tuple[Tensor, Tensor]:
@@ -350,7 +352,7 @@ def head_matrix(model: CertifiedModel) -> Tensor:
     if isinstance(norm, CenterNorm):
         rows = rows * norm.weight * (rows.shape[1] / (rows.shape[1] - 1))
         rows = rows - rows.mean(1, keepdim=True)
-    return rows
+    return model.class_logits(rows.T).T if len(rows) == 1 else rows
 
 
 def _first_weight(model: CertifiedModel) -> Tensor:

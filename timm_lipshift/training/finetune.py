@@ -22,7 +22,6 @@ from ..hub import export_model
 from ..layers import BatchCenter, InputFilter
 from ..layers.input_filter import default_limit
 from ..models import CertifiedModel, LipShiFT, class_names, open_model, weights_digest
-from ..models.base import DEFAULT_EPS
 from ..models.builder import FILTER_KEY, OPTIONS
 from ..models.compact import CompactLipShiFT
 from ..models.placement import (
@@ -37,11 +36,12 @@ from ..models.registry import (
     IMPORT_HINT,
     architectures,
     create_users,
+    empty_model,
     is_architecture,
     is_ours,
     is_users,
-    sketch_of,
 )
+from ..proof import DEFAULT_EPS
 from . import runtime
 from .backbone import for_channels, is_backbone
 from .config import ModelConfig, TrainConfig
@@ -107,6 +107,8 @@ class Source:
     def arguments(self) -> dict[str, Any]:
         accepted = inspect.signature(type(self.model)).parameters.keys() - _SET_BY_THE_RUN
         recorded = cast(dict[str, Any], self.model._model_args)
+        if recorded.get("global_pool") == "max":
+            accepted.add("global_pool")
         return json.loads(json.dumps({key: recorded[key] for key in sorted(accepted & recorded.keys())}))
 
 
@@ -114,8 +116,8 @@ def open_source(config: ModelConfig) -> Source | None:
     """Check the model's name and arguments, and open its weights if it names any."""
     name = config.name
     if is_architecture(name):
-        _check_arguments_apply(config, type(sketch_of(name)))
-        sketch_of(name, **config.arguments())
+        _check_arguments_apply(config, type(empty_model(name)))
+        empty_model(name, **config.arguments())
         return None
     if not any(mark in name for mark in ".:/\\") and not Path(name).exists():
         names = architectures()
@@ -137,6 +139,8 @@ def open_source(config: ModelConfig) -> Source | None:
 def _check_arguments_apply(config: ModelConfig, family: type) -> None:
     for key in config.arguments().keys() - inspect.signature(family).parameters.keys():
         raise InputError(f"model.{key} does not apply to {config.name}; set model.{key}=null")
+    if config.global_pool == "max" and issubclass(family, LipShiFT):
+        raise InputError(f"The head of {config.name} cannot take the maximum; choose a lipshiftv2 model")
 
 
 def origin_of(source: Source, images: ImageSet, config: ModelConfig) -> Origin:
@@ -180,14 +184,14 @@ def _architecture(
             arguments["skip_gains"] = True
     arguments |= {"in_chans": channels, "img_size": sides, "num_classes": len(images.classes)}
     if device == "meta":
-        return sketch_of(name, **arguments)
+        return empty_model(name, **arguments)
     if is_users(name):
         return create_users(name, **arguments)
     return cast(CertifiedModel, timm.create_model(name, **arguments, device=device))
 
 
 def _options_of(name: str) -> list[str]:
-    return [option for option in OPTIONS if option in sketch_of(name).shape_arguments]
+    return [option for option in OPTIONS if option in empty_model(name).shape_arguments]
 
 
 def _fits_filter(config: ModelConfig, origin: Origin | None) -> bool:

@@ -8,17 +8,17 @@ import torch
 from ..bounds.convolution import frequency_flops
 from ..data.memory import host_memory
 from ..errors import CertificationError, InputError
+from ..layers.blocks import Block
 from ..models import CertifiedModel
 from ..models.compact import CompactLipShiFT
-from ..models.lipshift import Block
-from ..models.registry import is_ours, sketch_of
+from ..models.registry import empty_model, is_ours
 from ..proof.limits import (
     MOST_CONVOLVED_PIXELS,
     require_affordable_size,
     require_affordable_work,
     require_within,
 )
-from . import runtime
+from ..utils.device import best_device
 from .config import TrainConfig
 
 # The least that a step takes: a weight, its gradient and one moment in float32; a block's input and its
@@ -31,7 +31,7 @@ def check_before_reading(config: TrainConfig, processes: int) -> None:
     arguments = config.model.arguments()
     arguments.update(in_chans=1, num_classes=2, img_size=config.data.img_size)
     if is_ours(config.model.name):  # another need not take such images
-        check_limits(config, sketch_of(config.model.name, **arguments), processes)
+        check_limits(config, empty_model(config.model.name, **arguments), processes)
 
 
 def check_limits(config: TrainConfig, model: CertifiedModel, processes: int) -> None:
@@ -66,7 +66,7 @@ def _convolutions(model: CertifiedModel, stage: int) -> int:
 
 def _check_memory(config: TrainConfig, model: CertifiedModel, processes: int) -> None:
     """The count errs low, so that no run that fits is refused."""
-    on_cpu = runtime.device_type() != "cuda"  # MPS shares the host's memory
+    on_cpu = best_device().type != "cuda"  # MPS shares the host's memory
     memory = host_memory() if on_cpu else torch.cuda.get_device_properties().total_memory
     has = f"and this {'machine' if on_cpu else 'GPU'} has {memory / 1e9:,.1f} GB for each process"
     weights = sum(weight.numel() for weight in model.parameters())

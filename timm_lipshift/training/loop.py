@@ -29,7 +29,7 @@ from .whole_batch import WholeBatch
 
 # Unless the config names an interval: this often, but for no more than this share of the time.
 _SAVE_SECONDS, _SAVE_SHARE = 30.0, 0.02
-_OF_BATCHES = {"crop_padding", "flip", "jitter", "erase", "cutmix", "mixup", "generated_ratio"}
+_OF_BATCHES = {"crop_padding", "flip", "jitter", "erase", "cutmix", "mixup", "balance", "generated_ratio"}
 
 
 class Trainer:

@@ -13,9 +13,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..errors import InputError
 from ..layers import CenterNorm, NormalizedHead, NormalizedLinear, PatchConv
+from ..layers.blocks import Block, PatchEmbed, PatchMerge, has_placed_gain, is_placed
 from ..models import CertifiedModel
-from ..models.lipshift import Block, PatchEmbed, PatchMerge
-from ..models.placement import has_placed_gain, is_placed
 from ..networks import CertifiableNetwork
 from ..proof.inference import strict_arithmetic
 from ..proof.integrity import is_built_in
@@ -269,13 +268,13 @@ def _where_in_use(weight: Tensor, scale: float, gradient: Tensor) -> Tensor:
     return (gradient * scale).masked_fill_(weight == 0, 0)
 
 
-def unwrapped(model: nn.Module) -> CertifiedModel:
+def unwrapped(model: nn.Module) -> CertifiedModel | CertifiableNetwork:
     """Look through `torch.compile` and the wrappers for several devices."""
     if isinstance(model, DataParallel | DistributedDataParallel):
         return unwrapped(model.module)
     if isinstance(inner := getattr(model, "_orig_mod", None), nn.Module):
         return unwrapped(inner)
-    if not isinstance(model, CertifiedModel):
+    if not isinstance(model, CertifiedModel | CertifiableNetwork):
         raise InputError(
             f"A {type(model).__name__} has no proven bound to train for. Give one of our models, or "
             "wrap a network with timm_lipshift.certifiable"
@@ -284,7 +283,7 @@ def unwrapped(model: nn.Module) -> CertifiedModel:
         if not any(weight.requires_grad for weight in model.parameters()):
             raise InputError("This network has no weights to train: none requires a gradient")
     elif not isinstance(model.head.fc, NormalizedLinear):
-        raise InputError("This model has no classifier to train: build it with num_classes of 2 or more")
+        raise InputError("This model has no classifier to train: build it with num_classes above 0")
     return model
 
 
@@ -303,7 +302,7 @@ def is_orthogonal(model: nn.Module) -> bool:
 
 
 @torch.no_grad()
-def weight_scales(model: CertifiedModel) -> dict[str, float]:
+def weight_scales(model: nn.Module) -> dict[str, float]:
     """Give a power of two for each weight that is not on the scale of 1, if the model needs any.
 
     Weights that were placed without skip gains span 2^-48 to 2^12, which Adam's even steps would wreck.

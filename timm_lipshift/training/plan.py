@@ -81,5 +81,6 @@ def read_splits(
         skip_corrupt=data.skip_corrupt,
         max_side=max_side,
         labels=data.labels,
+        groups=data.groups,
         value_range=data.value_range,
     )

@@ -49,6 +49,7 @@ def export_and_measure(trainer: Trainer) -> dict[str, Any]:
         "teacher": progress.teacher,
         "data": config.data.source,
         "labels": anchored(config.data.labels, config.data.source),
+        "groups": config.data.groups,
         "data_path": place_of(config.data.source),
         "training_seconds": progress.seconds,
         "runtime": progress.choices,

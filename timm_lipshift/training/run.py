@@ -108,6 +108,7 @@ def _opening_lines(trainer: Trainer) -> Iterator[str]:
         f"in {len(splits.train.classes)} classes, for {trainer.total_steps:,} steps, into {plan.output}"
     )
     yield splits.labels_from
+    yield splits.groups_from
     if trainer.model.value_range:
         yield unit_text(trainer.model.value_range)
     if data.flip:

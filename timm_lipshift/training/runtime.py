@@ -20,7 +20,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from ..errors import InputError
 from ..models import CertifiedModel
-from ..utils.distributed import device_type
+from ..utils.device import best_device
 from .config import TrainConfig
 from .kernel import fixed_point_pays
 
@@ -45,7 +45,7 @@ class Choices(TypedDict):
 
 def choose(config: TrainConfig, flops: int) -> Choices:
     """`flops` counts the forward passes of the whole run."""
-    device, wish = device_type(), config.runtime
+    device, wish = best_device().type, config.runtime
     precision = precision_of(config)
     compile_ = wish.compile
     if compile_ == "auto":
@@ -67,7 +67,7 @@ def choose(config: TrainConfig, flops: int) -> Choices:
 
 def budget_kind() -> str:
     """Name the budgets that a run gets. MPS gets a CPU's."""
-    return "cuda" if device_type() == "cuda" else "cpu"
+    return "cuda" if best_device().type == "cuda" else "cpu"
 
 
 def device_name(device: torch.device) -> str:
@@ -75,7 +75,9 @@ def device_name(device: torch.device) -> str:
 
 
 def precision_of(config: TrainConfig) -> Precision:
-    return best_precision(device_type()) if config.runtime.precision == "auto" else config.runtime.precision
+    return (
+        best_precision(best_device().type) if config.runtime.precision == "auto" else config.runtime.precision
+    )
 
 
 def best_precision(device: str) -> Precision:
@@ -197,7 +199,7 @@ def keep_freed_memory() -> None:
 
     Nothing can undo this, so only a program that owns its process may call it. `train` does not.
     """
-    if device_type() == "cpu" and platform.libc_ver()[0] == "glibc":
+    if best_device().type == "cpu" and platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 2**30)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)

@@ -20,6 +20,7 @@ _FREE_TO_CHANGE = (
     "checkpoint_seconds",
     "data.source",
     "data.labels",
+    "data.groups",
     "data.generated",
     "data.skip_corrupt",
 )

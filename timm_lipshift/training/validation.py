@@ -41,7 +41,7 @@ def validate(
         correct += int(right.sum())
         certified += int((right & (logits.amax(1) > cannot_certify_logit(logits, margins, config.eps))).sum())
         extremes += logits.aminmax(dim=0)
-        logits, rates = tempered(logits, margins, trunk, config.loss)
+        logits, rates = tempered(logits, margins, trunk, config.loss.temperature)
         loss += float(trades_loss(logits, labels, rates, config.eps)) * len(labels)
     return figures | {
         "clean": correct / len(images),

@@ -1,6 +1,5 @@
 """The processes of one job, and how they agree."""
 
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import copy
@@ -14,6 +13,7 @@ from accelerate import PartialState
 from accelerate.state import AcceleratorState
 
 from ..errors import InputError
+from .device import best_device
 
 Value = TypeVar("Value")
 
@@ -30,12 +30,12 @@ class World:
         if not dist.is_available() or not dist.is_initialized():
             AcceleratorState._reset_state(True)
             with _gloo_explained():
-                PartialState(cpu=device_type() == "cpu", timeout=_PATIENCE)
+                PartialState(cpu=best_device().type == "cpu", timeout=_PATIENCE)
         joined = dist.is_available() and dist.is_initialized()
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if joined else (0, 1)
         self.is_main = self.rank == 0
         self._group = _host_group(dist.group.WORLD) if self.size > 1 else None
-        self.device: torch.device = PartialState(cpu=device_type() == "cpu").device
+        self.device: torch.device = PartialState(cpu=best_device().type == "cpu").device
 
     def alone(self) -> "World":
         """Give a world of this process alone, for work in which the others take no part."""
@@ -111,16 +111,3 @@ def _gloo_explained() -> Iterator[None]:
             f"The processes cannot reach each other through Gloo: {cause}. Set GLOO_SOCKET_IFNAME to the "
             "network interface that they share, such as lo on one machine, or eth0"
         ) from error
-
-
-def device_type() -> str:
-    if _launcher_says_cpu():
-        return "cpu"
-    if torch.cuda.is_available():
-        return "cuda"
-    # MPS has no backend for several processes.
-    return "mps" if torch.backends.mps.is_available() and os.environ.get("WORLD_SIZE", "1") == "1" else "cpu"
-
-
-def _launcher_says_cpu() -> bool:
-    return os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true")
