@@ -63,3 +63,13 @@ def ideal_radius(model, x, label):
     logits = in_float64(model)(x.double()).detach()
     radii = (logits.gather(1, label[:, None]) - logits) / model.margin_lipschitz(x.shape[1:])[label]
     return radii.scatter(1, label[:, None], math.inf).amin(1)
+
+
+def attacked(objective, x, eps, steps=12):
+    """Raise each image's objective by projected gradient steps, also outside [0, 1], to just inside eps."""
+    change = torch.zeros_like(x)
+    for _ in range(steps):
+        (gradient,) = torch.autograd.grad(objective(x + change.requires_grad_()).sum(), change)
+        change = change.detach() + eps * torch.nn.functional.normalize(gradient.flatten(1)).view_as(x)
+        change = change.renorm(2, 0, eps * (1 - 1e-5))
+    return x + change

@@ -1,7 +1,7 @@
 """Layers that prove their own Lipschitz bounds. All take NCHW, and run fastest in channels-last memory."""
 
 from ..proof import LayerBound, provable
-from .activation import MaxMin, PartialAbs
+from .activation import Activation, MaxMin, PartialAbs
 from .base import LipschitzLayer
 from .container import LipschitzSequential
 from .conv import LiResConv, PatchConv
@@ -11,6 +11,7 @@ from .norm import BatchCenter, CenterNorm, ChannelCenter, PixelNorm
 from .shift import Shift
 
 __all__ = [
+    "Activation",
     "AvgPool",
     "BatchCenter",
     "CenterNorm",

@@ -16,30 +16,27 @@ from ..layers import (
     BatchCenter,
     InputFilter,
     LipschitzSequential,
-    MaxMin,
     NormalizedHead,
-    PartialAbs,
     PatchConv,
     Shift,
     provable,
 )
 from ..layers.conv import identity_
+from .activations import Factory, resolve_activation
 from .base import CertifiedModel
 from .builder import build, fill_filter, record_shape, require_counts, require_rates, stem_of, variant_cfgs
 
-_ACTIVATIONS = {"abs": PartialAbs, "maxmin": MaxMin}
 
-
-def _unit(conv: PatchConv, activation: str, shift: Shift | None = None) -> LipschitzSequential:
+def _unit(conv: PatchConv, act_layer: Factory, shift: Shift | None = None) -> LipschitzSequential:
     center = BatchCenter(len(conv.weight), device=conv.weight.device, dtype=conv.weight.dtype)
-    layers = {"shift": shift, "conv": conv, "center": center, "act": _ACTIVATIONS[activation]()}
+    layers = {"shift": shift, "conv": conv, "center": center, "act": act_layer()}
     return LipschitzSequential(OrderedDict((name, layer) for name, layer in layers.items() if layer))
 
 
-def _block(width: int, activation: str, shift: Shift, **factory: Any) -> LipschitzSequential:
+def _block(width: int, act_layer: Factory, shift: Shift, **factory: Any) -> LipschitzSequential:
     conv = PatchConv(width, width, **factory)
     identity_(conv.weight)
-    return _unit(conv, activation, shift)
+    return _unit(conv, act_layer, shift)
 
 
 @provable
@@ -47,16 +44,20 @@ class LipShiFTv2(CertifiedModel):
     """Stages that each merge patches with orthonormal rows, then run blocks of shift, rotate, centre, fold.
 
     Args:
+        global_pool: "avg", or "max", which keeps a small mark that a mean would hide.
         widths: Channels in each stage.
         depths: Blocks in each stage.
         patch_size: Side of the first stage's patches. Later stages merge 2x2.
-        activation: "abs" folds half the channels; "maxmin" sorts pairs.
+        activation: "abs" folds half the channels; "maxmin" sorts pairs. timm's names for ordinary
+            activations, such as "relu", work too, but those do not preserve norm.
         shift_divisions: One in so many channels moves in each direction.
         drop_rate: Dropout on the pixels.
         drop_path_rate: Must be 0: no block has a skip connection to fall back on.
         activate_merges: Centre and activate after every merge, also where a block follows.
         zero_edges: A shift fills the edge with zeros, and not with what left the other side.
         input_filter: Begin with an `InputFilter`.
+        act_layer: Takes the place of `activation`, as in timm: a name, or a class such as `nn.ReLU`.
+            The class of your own `LipschitzLayer` will do.
     """
 
     shape_arguments = (
@@ -82,6 +83,7 @@ class LipShiFTv2(CertifiedModel):
         activate_merges: bool = False,
         zero_edges: bool = False,
         input_filter: bool = False,
+        act_layer: str | Factory | None = None,
     ) -> None:
         require_counts("depths", depths, 0)
         require_counts("widths", widths, 2)
@@ -91,8 +93,7 @@ class LipShiFTv2(CertifiedModel):
             raise InputError(
                 f"widths and depths must each give one number a stage; got {widths} and {depths}"
             )
-        if activation not in _ACTIVATIONS:
-            raise InputError(f"activation must be one of {', '.join(_ACTIVATIONS)}; got {activation!r}")
+        activation, act_layer = resolve_activation(activation if act_layer is None else act_layer)
         if activation == "maxmin" and any(width % 2 for width in widths):
             raise InputError(f"widths must be even, since MaxMin sorts pairs; got {widths}")
         if drop_path_rate:
@@ -111,10 +112,10 @@ class LipShiFTv2(CertifiedModel):
             opening = (
                 LipschitzSequential(OrderedDict[str, nn.Module](conv=merge))
                 if is_linear
-                else _unit(merge, activation)
+                else _unit(merge, act_layer)
             )
             shifts = (Shift(shift_divisions, circular=not zero_edges) for _ in range(depth))
-            blocks = (_block(width, activation, shift, **factory) for shift in shifts)
+            blocks = (_block(width, act_layer, shift, **factory) for shift in shifts)
             stages.append(LipschitzSequential(opening, *blocks))
         super().__init__(
             stem_of(
@@ -128,9 +129,16 @@ class LipShiFTv2(CertifiedModel):
             num_classes=num_classes,
             img_size=img_size,
         )
+        self.activation = activation
         record_shape(self, locals())
         if input_filter:
             self.register_load_state_dict_pre_hook(fill_filter)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "_model_args":  # timm's record of the arguments, for an export, which cannot hold a class
+            value = {key: item for key, item in value.items() if key != "act_layer"}
+            value["activation"] = self.activation
+        super().__setattr__(name, value)
 
 
 def _create(variant: str, pretrained: bool, shape: dict[str, Any], /, **kwargs: Any) -> LipShiFTv2:

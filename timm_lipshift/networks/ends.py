@@ -69,6 +69,10 @@ class End(NamedTuple):
     logits: int
     kind: str = ""
     """`_softmax`, `_log_softmax`, `sigmoid`, or nothing."""
+    node: int = 0
+    """That operation's node."""
+    no_label: str = ""
+    """Why the outputs give no label, if they do not."""
 
     def undone(self, outputs: Tensor) -> Tensor:
         """Give logits with the same margins as those that these outputs came from."""
@@ -81,8 +85,16 @@ class End(NamedTuple):
 
 def end_of(graph: Graph) -> End:
     """Look through a softmax over all the outputs, or a sigmoid of the only one."""
-    last = graph.nodes[graph.before_reshapes(graph.output)]
-    is_softmax = last.kind in ("_softmax", "_log_softmax") and last.shape[last.args["dim"]] == last.size > 1
-    if is_softmax or (last.kind == "sigmoid" and last.size == 1):
-        return End(last.inputs[0], last.kind)
-    return End(graph.output)
+    index, output = graph.output, graph.nodes[graph.output]
+    if len(output.shape) > 2:
+        return End(index, no_label=f"each image gets outputs of size {output.shape[1:]}, not a row of logits")
+    while graph.nodes[index].kind in ("reshape", "select", "slice"):  # these keep the entries' order
+        index = graph.nodes[index].inputs[0]
+    last = graph.nodes[index]
+    if last.kind not in ("_softmax", "_log_softmax", "sigmoid"):
+        return End(graph.output)
+    together = 1 if last.kind == "sigmoid" else last.shape[last.args["dim"]]
+    if together == last.size == output.size and (together > 1 or last.kind == "sigmoid"):
+        return End(last.inputs[0], last.kind, index)
+    is_alone = output.size == 1  # its sign would always give the same label
+    return End(graph.output, no_label="its one output is one of several probabilities" if is_alone else "")

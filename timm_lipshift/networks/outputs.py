@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..bounds.arithmetic import gamma
+from ..bounds.flow import Errors
 from .graph import Constant, Graph, Result
 from .margins import Margins
 from .operations import MOVES
@@ -33,9 +34,15 @@ class OutputRates:
 
     def __init__(self, steps: Steps, constants: Sequence[Tensor]) -> None:
         self._steps, self._nodes, self._constants = steps, steps.graph.nodes, constants
+        self._known: dict[int, Tensor] = {}
 
     def of(self, index: int) -> Tensor:
         """Bound each entry of a node as a function of the image, in the node's shape."""
+        if index not in self._known:
+            self._known[index] = self._lowest(index)
+        return self._known[index]
+
+    def _lowest(self, index: int) -> Tensor:
         node = self._nodes[index]
         rates = torch.full(node.shape, self._steps.lipschitz(index), dtype=torch.float64)
         if not index:
@@ -44,6 +51,20 @@ class OutputRates:
             if (found := rule(index)) is not None:
                 rates = rates.minimum((found * (1 + gamma(4)) + _UNDERFLOW).nan_to_num(math.inf, math.inf))
         return rates
+
+    def errors(self, index: int, errors: Errors) -> tuple[Tensor, Tensor]:
+        """Bound each entry's rounding by `base + growth * r`, within r of each of n images: [n, ...]."""
+        step_of, shape = self._steps.step_of, self._nodes[index].shape
+        last, by_image = self._steps.graph.before_reshapes(index), (-1, *[1] * (len(shape) - 1))
+        if self._nodes[last].kind not in _WEIGHTS or not self._has_bounded_inputs(last):
+            whole = errors.total[step_of[index]]
+            return whole.base.view(by_image), whole.base.new_tensor(whole.growth)
+        # What enters a last product is carried to an entry by that entry's row alone.
+        entering, own = errors.total[step_of[self._nodes[last].inputs[0]]], errors.added[step_of[last]]
+        rows = self._row_lengths(last).reshape(shape)
+        return rows * entering.base.view(by_image) + own.base.view(
+            by_image
+        ), rows * entering.growth + own.growth
 
     def _is_affine(self, index: int) -> bool:
         return bool(index) and self._steps.is_affine(index) and self._has_bounded_inputs(index)

@@ -55,16 +55,17 @@ class GraphProof(Proof):
         return bounds or [LayerBound(1.0, "copies", self.output_size, name="input")]
 
     def class_count(self) -> int:
-        if len(self.output_size) > 1:
+        if self.end.no_label:
             raise CertificationError(
-                f"Cannot certify a label: each image gets outputs of size {self.output_size}, "
-                "and not a row of logits. Flatten or pool them, or use output_bounds"
+                f"Cannot certify a label: {self.end.no_label}. Return the logits, or use output_bounds"
             )
         return max(math.prod(self.output_size), 2)
 
     def margins(self, classes: Tensor) -> Tensor:
         with private_arithmetic():
-            return self._margins.rates(classes) if self._margins else self._logit_rate.expand(len(classes), 2)
+            if self._margins:
+                return self._margins.rates(classes)
+            return self._entries.of(self.end.logits).reshape(1, 1).expand(len(classes), 2)
 
     def like(self) -> Tensor:
         return self._like
@@ -92,13 +93,8 @@ class GraphProof(Proof):
             )
 
     @cached_property
-    def _output_rates(self) -> Tensor:
-        return OutputRates(self.steps, self._wide_constants(CPU)).of(self.graph.output)
-
-    @cached_property
-    def _logit_rate(self) -> Tensor:
-        """Of a network with one logit."""
-        return OutputRates(self.steps, self._wide_constants(CPU)).of(self.end.logits).reshape(1, 1)
+    def _entries(self) -> OutputRates:
+        return OutputRates(self.steps, self._wide_constants(CPU))
 
     def _wide_constants(self, device: torch.device) -> list[Tensor]:
         if device not in self._widened:
@@ -107,26 +103,25 @@ class GraphProof(Proof):
 
     def _chunk(self, pixels: Tensor, exact: Exact, watch: Watch) -> Chunk:
         outputs, logits, errors = self._run(pixels, exact, watch)
-        step_of = self.steps.step_of
 
-        def change(rates: Tensor, base: Tensor, growth: Tensor | float) -> Change:
+        def change(rates: Tensor, base: Tensor, growth: Tensor) -> Change:
             # Twice the error: once for the image, once for its perturbed copy.
             return Change((rates + growth) * (1 + gamma(1)), 2 * base)
 
         def output_change() -> Change:
-            base, growth = errors.total[step_of[self.graph.output]]
-            return change(self._output_rates, base.view(-1, *[1] * len(self.output_size)), growth)
+            return change(
+                self._entries.of(self.graph.output), *self._entries.errors(self.graph.output, errors)
+            )
 
         def margin_change(classes: Tensor) -> Change:
             if self._margins:
                 base, growth = self._margins.errors(classes, errors)
             else:
-                own = errors.total[step_of[self.end.logits]]
-                base, growth = own.base[:, None], own.base.new_tensor(own.growth)
+                base, growth = (part.reshape(-1, 1) for part in self._entries.errors(self.end.logits, errors))
             if self.end.kind:  # the label must survive the last operation's rounding too
                 base = base + (_EXACT_TIE if exact else _TIE)
             if self.end.kind == "_log_softmax":
-                own = errors.added[step_of[self.graph.before_reshapes(self.graph.output)]]
+                own = errors.added[self.steps.step_of[self.end.node]]
                 base, growth = base + own.base[:, None], growth + 2 * own.growth
             return change(self.margins(classes), base, growth)
 
