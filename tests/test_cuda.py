@@ -10,6 +10,7 @@ from tiny_runs import FAMILIES, assert_same_bits, before_step, losses, results, 
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lipshift_cli import main
+from timm_lipshift import certifiable
 from timm_lipshift.data import Batches, load_splits
 from timm_lipshift.training import OrthogonalAdamW, load_config
 from timm_lipshift.training.loop import Trainer
@@ -60,6 +61,19 @@ def test_certificates_agree_with_the_exact_path_under_tf32(name, path, tf32):
     )
 
 
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_intervals_and_ranks_agree_with_the_cpus(wrapped):
+    model, x, labels = small_model("lipshiftv2"), torch.rand(8, 3, 8, 8), torch.arange(8) % 4
+    if wrapped:
+        net = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 8), torch.nn.Flatten(), torch.nn.LogSoftmax(1))
+        model = certifiable(net, (3, 8, 8))
+    expected = *model.output_bounds(x), model.rivals(x, labels), model.certify(x).possible
+    model, x, labels = model.cuda(), x.cuda(), labels.cuda()
+    found = *model.output_bounds(x), model.rivals(x, labels), model.certify(x).possible
+    assert all(part.is_cuda for part in found)
+    torch.testing.assert_close(found, expected, check_device=False)
+
+
 def test_a_plain_pass_in_eval_mode_is_true_float32():
     model, x = small_model("lipshift", embed_dim=48), torch.rand(64, 3, 8, 8)
     expected = copy.deepcopy(model).double()(x.double())
@@ -77,7 +91,7 @@ class Recorded(TorchDispatchMode):
         return operation(*arguments, **(options or {}))
 
 
-def test_certify_convolves_whole_batches_and_skips_resting_blocks():
+def test_certify_convolves_whole_batches_and_skips_inactive_blocks():
     model, x, products = small_model("lipshift").cuda(), torch.rand(500, 3, 8, 8, device="cuda"), []
     for _ in range(2):
         model.certify(x)

@@ -19,6 +19,7 @@ from timm_lipshift.layers import PixelNorm
 from timm_lipshift.proof import cache
 from timm_lipshift.proof.arguments import as_pixels
 from timm_lipshift.proof.inference import strict_inference
+from timm_lipshift.proof.view import View
 
 MATMUL = torch.backends.mkldnn.matmul
 
@@ -176,7 +177,10 @@ def test_one_bit_of_a_large_weight_is_noticed(layout):
 @pytest.mark.parametrize("divisions", [4, 8, 20])
 def test_the_view_computes_the_models_own_logits(sides, divisions):
     model, x = small_model("lipshiftv2", shift_divisions=divisions), torch.rand(3, 3, *sides)
-    assert torch.equal(model.frozen_view().certifier((3, *sides)).run(x)[0], model(x))
+    for view in (model.frozen_view(), View(model.frozen_view().parts)):  # with short cuts, and without
+        for context in (torch.enable_grad, torch.no_grad):  # without gradients, stand-ins write in place
+            with context():
+                assert torch.equal(view.certifier((3, *sides)).run(x)[0], model(x))
 
 
 def test_the_cache_does_not_keep_a_model_alive(x):

@@ -23,7 +23,7 @@ _PROVEN_METHODS = (
     "forward",
     "forward_features",
     "_eval_features",
-    "_features",
+    "_layer_by_layer",
     "forward_head",
     "trunk_steps",
 )
@@ -64,9 +64,9 @@ class CertifiedModel(Certifiable):
     def forward_features(self, x: Tensor) -> Tensor:
         if not self.training and fused.applies(x):
             return self._eval_features(x)
-        return self._features(x)
+        return self._layer_by_layer(x)
 
-    def _features(self, x: Tensor) -> Tensor:
+    def _layer_by_layer(self, x: Tensor) -> Tensor:
         x = self.stem(x)
         if self.grad_checkpointing and not torch.jit.is_scripting():
             for stage in self.stages:
@@ -79,8 +79,8 @@ class CertifiedModel(Certifiable):
         """Round no more than a radius allows for, and leave out the channels that are always zero."""
         if x.is_cuda:
             with without_cudnn(x):
-                return self._features(x)
-        return (self.narrow_trunk(x) or self._features)(x)
+                return self._layer_by_layer(x)
+        return (self.narrow_trunk(x) or self._layer_by_layer)(x)
 
     @torch.jit.unused
     def narrow_trunk(self, x: Tensor) -> nn.Module | None:

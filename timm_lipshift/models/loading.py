@@ -57,7 +57,8 @@ def class_names(model: Certifiable) -> tuple[str, ...]:
     names = cfg.get("label_names")
     if isinstance(names, dict):
         names = [names.get(str(index), index) for index in range(len(names))]
-    return tuple(map(str, names if names and len(names) == model.num_classes else range(model.num_classes)))
+    count = 2 if model.num_classes == 1 else model.num_classes  # one logit tells two classes apart
+    return tuple(map(str, names if names and len(names) == count else range(count)))
 
 
 def shape_of(model: Certifiable) -> dict[str, Any]:

@@ -82,7 +82,7 @@ class OutputRates:
         if scaling := steps.scalings.get(index):
             return scaling.scale.magnitude * (1 + gamma(scaling.scale.roundings)) * self.of(source)
         if node.kind in MOVES:
-            return steps.moved(node, {source: self.of(source)})
+            return steps.moved(node, {source: self.of(source)}).abs()  # a constant may be among the entries
         if node.kind.startswith(_AVERAGES):  # none of their weights is negative
             rates = self.of(source)
             return node.run({source: rates}, self._constants) + gamma(node.size + rates.numel()) * rates.max()

@@ -73,7 +73,9 @@ class GraphProof(Proof):
     def chunks(self, pixels: Tensor, exact: Exact, watch: Watch) -> Iterator[Chunk]:
         largest = max(node.size for node in self.graph.nodes)
         for part in pixels.split(max(1, _NUMBERS_PER_CHUNK * (8 if pixels.is_cuda else 1) // largest)):
-            yield self._chunk(part, exact, watch)
+            with private_arithmetic():
+                chunk = self._chunk(part, exact, watch)
+            yield chunk
 
     def remarks(self, result: ProvenPass) -> Iterator[str]:
         total = self.steps.lipschitz(self.end.logits)

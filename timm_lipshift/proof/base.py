@@ -53,7 +53,7 @@ class Certifiable(nn.Module):
         `exact=False` computes in float32, with the tested allowance alone, which crafted weights can defeat.
         """
         eps = as_eps(eps)
-        return self._run(x, exact).certificate(eps).to(device_of_results(x))
+        return self._proven_pass(x, exact).certificate(eps).to(device_of_results(x))
 
     def rivals(
         self,
@@ -66,18 +66,18 @@ class Certifiable(nn.Module):
 
         Where that is below k, the label is proven to stay among the top k.
         """
-        return self._run(x, exact).rivals(labels, eps).to(device_of_results(x))
+        return self._proven_pass(x, exact).rivals(labels, eps).to(device_of_results(x))
 
     def output_bounds(
         self, x: Tensor, eps: float | Tensor = DEFAULT_EPS, exact: bool | None = None
     ) -> tuple[Tensor, Tensor]:
         """Give `low` and `high`, float64 and shaped as `model(x)`. No output leaves them within eps."""
-        low, high = self._run(x, exact).output_bounds(eps)
+        low, high = self._proven_pass(x, exact).output_bounds(eps)
         return low.to(device_of_results(x)), high.to(device_of_results(x))
 
     def proven_pass(self, x: Tensor, exact: bool | None = None) -> ProvenPass:
         """Run the images once, for several guarantees or several values of eps."""
-        return self._run(x, exact)
+        return self._proven_pass(x, exact)
 
     def class_logits(self, outputs: Tensor) -> Tensor:
         """Turn `model(x)` into [N, K] logits whose argmax is the label, for losses and attacks."""
@@ -110,7 +110,7 @@ class Certifiable(nn.Module):
             part.copy_(proof.margins(chosen))
         return table.scatter_(1, rows[:, None], 0.0)
 
-    def _run(self, x: Tensor, exact: bool | None) -> ProvenPass:
+    def _proven_pass(self, x: Tensor, exact: bool | None) -> ProvenPass:
         images = as_images(x, self.in_chans)
         proof = self._proof(tuple(images.shape[1:]))
         result = proof.run(images, None if exact is None else bool(exact))

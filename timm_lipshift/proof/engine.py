@@ -85,7 +85,7 @@ class Proof(ABC):
         # Where `model(x)` is covered, take the pixels as it would.
         like = torch.empty(0, dtype=torch.float64, device="cpu") if exact else self.like()
         pixels = as_pixels(images, like).to(device_of_pass(exact, like))
-        with private_arithmetic(), strict_arithmetic(like.device) as require_unchanged:
+        with strict_arithmetic(like.device) as require_unchanged:
             if not exact:
                 self.check_float32(like.device)
             watch = require_unchanged if exact is False else None
