@@ -8,13 +8,12 @@ import timm_lipshift
 
 PACKAGE = Path(timm_lipshift.__file__).parent
 ORDER = [
-    "terminal",
     "errors",
-    "atomic",
-    "requirements",
+    "utils",
     "bounds",
-    "layers",
     "proof",
+    "layers",
+    "shortcuts",
     "models",
     "networks",
     "data",
@@ -27,7 +26,7 @@ ORDER = [
 ]
 
 
-@pytest.mark.parametrize("part", ORDER[4:])
+@pytest.mark.parametrize("part", ORDER[2:])
 def test_imports_point_one_way_so_no_certificate_can_reach_an_estimate(part):
     imported = set()
     for path in (*PACKAGE.glob(f"{part}.py"), *PACKAGE.glob(f"{part}/**/*.py")):

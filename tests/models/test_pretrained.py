@@ -44,7 +44,7 @@ def test_unit_gain_only_scales_the_logits():
     assert torch.equal(core(x) * 128**2, logits)
 
 
-def test_resting_blocks_are_skipped_without_changing_a_bit(core_and_full):
+def test_inactive_blocks_are_skipped_without_changing_a_bit(core_and_full):
     full, x = core_and_full[1], torch.rand(6, 3, 8, 8)
     with torch.no_grad():
         skipped = full(x)
@@ -82,7 +82,7 @@ def test_kernels_with_unused_channels_against_their_dense_matrix(rows, columns, 
     assert truth <= convolution_bound(Enclosure.exact(kernel), *sides)[0] <= truth * 1.001
 
 
-def test_a_resting_block_with_broken_weights_is_still_refused(core_and_full):
+def test_an_inactive_block_with_broken_weights_is_still_refused(core_and_full):
     full = core_and_full[1]
     full.stages[0][3].conv.weight.data[0, 0, 0, 0] = torch.nan
     with pytest.raises(ValueError, match="NaN"):

@@ -13,16 +13,11 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
+from ..layers.blocks import GAIN
 from .builder import FILTER_KEY, State
 from .compact import SHIFT_DIVISIONS, CompactLipShiFT
 
-GAIN = 2.0**12
-"""How far a working block's branch outweighs its skip connection, which so adds little to the bound."""
-NO_FLOAT16 = (
-    "These weights were placed without skip gains, and their activations span 2^-36 to 2^36, which float16 "
-    "cannot hold. Use float32, or bfloat16 without certificates, or a tag that does not end in _vN"
-)
-_RESTING_CONV_SCALE = 0.2
+_INACTIVE_CONV_SCALE = 0.2
 
 
 class _Layout(NamedTuple):
@@ -34,7 +29,7 @@ class _Layout(NamedTuple):
     inner_scales: float
     """A working block's CenterNorm and s1, and so also how much smaller than its kernel they are."""
     merge_kernel: float
-    resting_norm: float
+    inactive_norm: float
     logits: float
     most_blocks: float
 
@@ -81,22 +76,12 @@ def placed(compact: CompactLipShiFT, model: Any) -> State:
     state, layout = _working_weights(compact, model), _layout_of(model)
     for index, (stage, depth) in enumerate(zip(model.stages, compact.depths, strict=True)):
         for position in range(1, len(stage) - depth):
-            state |= resting_block(
-                f"stages.{index}.{position}", _width_and_group(stage)[0], layout.resting_norm
+            state |= inactive_block(
+                f"stages.{index}.{position}", _width_and_group(stage)[0], layout.inactive_norm
             )
             if layout is _WITH_SKIP_GAINS:
                 state[f"stages.{index}.{position}.skip_gain"] = torch.ones(())
     return state
-
-
-def has_placed_gain(scale: Tensor) -> bool:
-    """Say whether a block's scale is as large as `placed` makes it in a model without skip gains."""
-    return not scale.is_meta and bool(scale.abs().max() > GAIN / 2)
-
-
-def is_placed(scale: Tensor, skip_gain: Tensor | None) -> bool:
-    """Say whether a block with these is, perhaps after some fine-tuning, one that `placed` put to work."""
-    return has_placed_gain(scale) or not (skip_gain is None or skip_gain.is_meta or skip_gain > 2 / GAIN)
 
 
 def is_compact(state: State) -> bool:
@@ -164,7 +149,7 @@ def wake_spare_channels(model: Any) -> None:
         block.norm.weight[unread], block.scale[unwritten] = block.norm.weight.max(), block.scale.max()
 
 
-def resting_block(name: str, width: int, norm: float = 1.0) -> State:
+def inactive_block(name: str, width: int, norm: float = 1.0) -> State:
     """Its kernel is random signs with rows of about unit length, so that its channels can learn apart."""
     words = np.random.PCG64(list(name.encode())).random_raw(9 * width * width // 64 + 1)
     bits = np.unpackbits(words.astype("<u8").view(np.uint8), count=9 * width * width)
@@ -174,7 +159,7 @@ def resting_block(name: str, width: int, norm: float = 1.0) -> State:
         f"{name}.norm.bias": torch.zeros(width),
         f"{name}.conv.weight": kernel.view(width, width, 3, 3),
         f"{name}.conv.bias": torch.zeros(width),
-        f"{name}.conv.scale": torch.full((width,), _RESTING_CONV_SCALE),
+        f"{name}.conv.scale": torch.full((width,), _INACTIVE_CONV_SCALE),
         f"{name}.scale": torch.zeros(width),
     }
 
@@ -223,7 +208,7 @@ def _width_and_group(stage: Any) -> tuple[int, int]:
 
 
 def _largest_width(full: int, group: int) -> int:
-    """All must pass the resting blocks unshifted, and the head needs one channel to spare."""
+    """All must pass the inactive blocks unshifted, and the head needs one channel to spare."""
 
     def fits(width: int) -> bool:
         unused_in_groups = 4 * (group - width // SHIFT_DIVISIONS)

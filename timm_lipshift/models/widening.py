@@ -18,7 +18,7 @@ from torch import Tensor
 
 from ..errors import InputError
 from .builder import State
-from .placement import centred, ordered_mean, resting_block
+from .placement import centred, inactive_block, ordered_mean
 
 _WIDENING = 3
 
@@ -38,7 +38,7 @@ def expand_core(state: State, model: Any) -> State:
             is_trained = index > 0 and position == 1 and f"{name}.scale" in core
             if not is_trained and f"{name}.scale" in core:
                 raise InputError(f"A core cannot have the block {name}: only the first after each merge")
-            full |= _block(core, name) if is_trained else resting_block(name, width * 2**index)
+            full |= _block(core, name) if is_trained else inactive_block(name, width * 2**index)
     if left_over := sorted(core.keys() - full.keys()):
         raise InputError(f"These weights do not fit the model: it has no {left_over[0]}")
     return {name: tensor.float() for name, tensor in full.items()}

@@ -20,12 +20,12 @@ from ..data import ImageSet
 from ..errors import InputError
 from ..hub import export_model
 from ..layers import BatchCenter, InputFilter
+from ..layers.blocks import NO_FLOAT16
 from ..layers.input_filter import default_limit
 from ..models import CertifiedModel, LipShiFT, class_names, open_model, weights_digest
 from ..models.builder import FILTER_KEY, OPTIONS
 from ..models.compact import CompactLipShiFT
 from ..models.placement import (
-    NO_FLOAT16,
     check_fits,
     compact_inside,
     placed,
