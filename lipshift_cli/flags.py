@@ -13,6 +13,7 @@ def add_model_and_data(parser: ArgumentParser, own_networks: bool = True) -> Non
         "data", metavar="DATA", help="a data set's name or path, a folder of images, or one image"
     )
     add_labels(parser)
+    add_groups(parser)
     parser.add_argument(
         "--split", help="train, val, test, held-out or all (default: a run's held-out, else test, val or all)"
     )
@@ -23,7 +24,7 @@ def add_model_and_data(parser: ArgumentParser, own_networks: bool = True) -> Non
 
 def data_options(args: Namespace) -> dict[str, Any]:
     """Give the options that choose and read the images, as keywords."""
-    return {name: getattr(args, name) for name in ("split", "limit", "skip_corrupt", "labels")}
+    return {name: getattr(args, name) for name in ("split", "limit", "skip_corrupt", "labels", "groups")}
 
 
 def add_labels(parser: ArgumentParser, dest: str = "labels") -> None:
@@ -32,6 +33,14 @@ def add_labels(parser: ArgumentParser, dest: str = "labels") -> None:
         dest=dest,
         metavar="WHERE",
         help="where the labels are, if that is unclear: folders, a table, a column, or TABLE:COLUMN",
+    )
+
+
+def add_groups(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--groups",
+        metavar="COLUMN",
+        help="the column that says which images show one part or patient, or none (default: by its name)",
     )
 
 

@@ -4,6 +4,7 @@ import math
 import re
 from argparse import ArgumentTypeError
 from contextlib import suppress
+from decimal import Decimal
 
 
 def radius(text: str) -> float:
@@ -24,16 +25,18 @@ def radii(text: str) -> list[float]:
 
 
 def share(text: str) -> float:
-    with suppress(ValueError):
-        value = float(text[:-1]) / 100 if text.endswith("%") else float(text)
+    with suppress(ArithmeticError):
+        value = Decimal(text[:-1]) / 100 if text.endswith("%") else Decimal(text)
         if 0 < value < 1:
-            return value
-    raise ArgumentTypeError(f"{text!r} is not an accuracy below 100%: write it as 99% or 0.99")
+            return float(value)
+    raise ArgumentTypeError(f"{text!r} is not a share below 100%: write it as 99% or 0.99")
 
 
-def size(text: str) -> list[int]:
+def size(text: str) -> list[int] | str:
+    if text.lower() == "any":
+        return "any"
     if not re.fullmatch(r"\d+([x×]\d+){1,2}", text.lower()):
-        raise ArgumentTypeError(f"{text!r} is not a size: give HEIGHTxWIDTH or HEIGHTxWIDTHxCHANNELS")
+        raise ArgumentTypeError(f"{text!r} is not a size: give HEIGHTxWIDTH, HEIGHTxWIDTHxCHANNELS, or any")
     return [int(number) for number in re.findall(r"\d+", text)]
 
 

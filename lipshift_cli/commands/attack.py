@@ -30,12 +30,12 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int:
     from timm_lipshift.audit import Attack, Baseline, Inputs
-    from timm_lipshift.audit.attack import best_device
     from timm_lipshift.audit.certification import private_model
     from timm_lipshift.audit.results import default_eps, run_of
     from timm_lipshift.errors import CheckFailedError
     from timm_lipshift.models import class_names, weights_digest
     from timm_lipshift.networks.sources import named_by_user
+    from timm_lipshift.utils.device import best_device
 
     device = best_device()
     model, source = private_model(named_by_user(args.model))
@@ -61,6 +61,8 @@ def run(args: Namespace) -> int:
 
 def _attack_text(figures: dict[str, Any]) -> str:
     from timm_lipshift.audit.figures import radius_text, share_text
+    from timm_lipshift.audit.records import Recall
+    from timm_lipshift.audit.summary import images_text, recall_lines
     from timm_lipshift.models.value_range import unit_text
     from timm_lipshift.utils.terminal import printable
 
@@ -69,10 +71,12 @@ def _attack_text(figures: dict[str, Any]) -> str:
         if figures["labelled"]
         else " (no labels: predictions were attacked)"
     )
+    recall = Recall.model_validate(figures["recall"]) if figures["recall"] else None
     attacks = ", ".join(figures["attacks"])
     lines = [
-        f"Split '{figures['split']}': {figures['images']:,} image(s) "
+        f"Split '{figures['split']}': {images_text(figures['images'], figures['group_count'])} "
         f"at l2 radius {radius_text(figures['eps'])}, under {attacks}",
+        *recall_lines(recall, figures["eps"]),
         f"certified {share_text(figures['vra'])} <= attacked {share_text(figures['robust'])}{clean}",
         f"broken certificates: {figures['broken_certificates']}",
     ]

@@ -16,9 +16,10 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--overwrite", action="store_true", help="replace FILE.onnx if it exists")
     parser.add_argument(
         "--size",
-        metavar="HxW[xC]",
+        metavar="any|HxW[xC]",
         type=values.size,
-        help="take uint8 images of this size, resize them and abstain",
+        action="append",
+        help="take uint8 images of this size, resize them and abstain. Several sizes mean any, grey or RGB",
     )
     parser.add_argument(
         "--eps", type=values.radius, help="abstain up to this radius, if the model has no stored rule"
@@ -30,7 +31,7 @@ def run(args: Namespace) -> int:
     from timm_lipshift.audit import Predictor
     from timm_lipshift.errors import InputError
     from timm_lipshift.hub import export_onnx
-    from timm_lipshift.hub.onnx_graph import ORIGINAL_OUTPUTS
+    from timm_lipshift.utils.terminal import printable
 
     sets_eps = args.eps is not None or args.original_pixels
     if sets_eps and not args.size:
@@ -40,18 +41,12 @@ def run(args: Namespace) -> int:
         raise InputError("This model abstains by its stored rule, not by --eps. Change it with `calibrate`")
     if sys.stderr.isatty():
         print("Proving, tracing and checking the model. This can take a minute or two.", file=sys.stderr)
-    check = export_onnx(source, args.file, args.overwrite, args.size)
-    channels, height, width = check.input_size
-    if args.size:
-        signature = (
-            f"uint8 `image` [batch, {height}, {width}, {channels}] -> `{'`, `'.join(ORIGINAL_OUTPUTS)}`"
-        )
-    else:
-        signature = f"float32 `pixels` [batch, {channels}, {height}, {width}] in [0, 1]"
-        signature += " -> `logits`, `label`, `radius`"
+    size = args.size and (args.size[0] if len(args.size) == 1 else "any")
+    check = export_onnx(source, args.file, args.overwrite, size)
     logits = "" if args.size else f"logits within {check.logit_difference:.1e}, "
+    print(printable(f"Wrote {args.file}. {check.signature}"))
     print(
-        f"Wrote {args.file}: {signature}\nonnxruntime agrees with certify on {check.images} made-up images: "
+        f"onnxruntime agrees with certify on {check.images} made-up images: "
         f"{logits}radii within {check.radius_difference:.1e}"
     )
     return 0

@@ -15,10 +15,10 @@ from torch.overrides import TorchFunctionMode
 
 from lipshift_cli import main
 from timm_lipshift.audit import Baseline, Inputs, attack, autoattack_l2, minimum_norm_l2, pgd_l2
-from timm_lipshift.audit.attack import best_device
 from timm_lipshift.hub import load_model
 from timm_lipshift.layers import conv
-from timm_lipshift.models.pixels import converted
+from timm_lipshift.proof.devices import converted
+from timm_lipshift.utils.device import best_device
 
 
 @pytest.fixture(autouse=True)

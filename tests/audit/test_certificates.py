@@ -3,6 +3,7 @@
 import csv
 import json
 import shutil
+from contextlib import chdir
 
 import numpy as np
 import pytest
@@ -15,19 +16,31 @@ from lipshift_cli import main
 from timm_lipshift import InputError, LipShiFTv2
 from timm_lipshift.audit import Certification, Predictor, read_certificate, verify, write_certificate
 from timm_lipshift.audit.figures import bound_text, interval_text, radius_text, share_text
-from timm_lipshift.audit.metrics import confidence_interval
+from timm_lipshift.audit.intervals import confidence_interval
+from timm_lipshift.audit.summary import summary_lines
+from timm_lipshift.audit.verification import verify_with_notes
 from timm_lipshift.hub import export_model, load_model
+from timm_lipshift.layers import LayerBound, LipschitzLayer, provable
 from timm_lipshift.models import class_names
 
 
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    torch.manual_seed(0)
+    with chdir(home := tmp_path_factory.mktemp("home")):
+        make_photos(home / "photos", make_model("model"))
+        assert main(["certify", "model", "photos", "--eps", "0.03,36/255", "--output", "c.json"]) == 0
+    return home
+
+
 @pytest.fixture(autouse=True)
-def model(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    model = make_model(tmp_path / "model")
-    make_photos(tmp_path / "photos", model)
-    assert main(["certify", "model", "photos", "--eps", "0.03,36/255", "--output", "c.json"]) == 0
-    capsys.readouterr()
-    return model
+def workspace(home, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(home, tmp_path, dirs_exist_ok=True))
+
+
+@pytest.fixture
+def model(workspace):
+    return load_model("model")
 
 
 def read(path):
@@ -97,6 +110,7 @@ def test_an_honest_file_passes_moved_reformatted_and_on_other_threads(tmp_path):
         (["model", "classes"], lambda names: names[::-1], "model's classes"),
         (["model", "arguments", "activation"], lambda name: "maxmin", "model's arguments activation"),
         (["model", "arguments"], lambda arguments: {}, "model's arguments"),
+        (["trusted_rules"], lambda names: ["mine.Layer"], "trusted rules"),
         (["data", "sha256"], lambda digest: "0" * 64, "data's sha256"),
         (["data", "skipped"], lambda names: ["hard.png"], "data's skipped"),
     ],
@@ -254,6 +268,7 @@ def test_certified_needs_both_radii_and_a_stored_file_keeps_its_rule(tmp_path, c
 
 @pytest.mark.parametrize("name", ["c.json", "c.csv"])
 def test_another_models_results_are_replaced_only_when_asked(tmp_path, capsys, name):
+    torch.manual_seed(1)
     make_model("other")
     assert main(["certify", "model", "photos", "--output", name]) == 0
     assert main(["certify", "model", "photos", "--output", name, "--limit", "3"]) == 0
@@ -321,6 +336,29 @@ def test_a_model_object_is_certified_as_it_was_when_given(model, tmp_path):
         assert verify("new.json", "saved") == verify("new.json", changed)
     with pytest.raises(InputError, match="Linear has no proven bound"):
         Certification(torch.nn.Linear(2, 2), "photos")
+
+
+def test_a_certificate_says_when_it_rests_on_a_users_rule(model, tmp_path, capsys):
+    @provable
+    class Mine(LipschitzLayer):
+        def forward(self, x):
+            return x.abs()
+
+        def prove(self, size):
+            return LayerBound(1.0, "slope", size)
+
+    model.stem.add_module("mine", Mine())
+    certification = Certification(model, "photos")
+    write_certificate(certification, "mine.json")
+    (name,) = verify("mine.json", model).trusted_rules
+    assert name.endswith("Mine") and read_certificate("c.json").trusted_rules == []
+    assert name in summary_lines(certification.footer().summary, certification.header)[-1]
+    assert main(["report", "mine.json"]) == 0
+    assert "rests on a user&#39;s own rule" in (tmp_path / "report.html").read_text(encoding="utf-8")
+    content = json.loads((tmp_path / "mine.json").read_text())
+    del content["trusted_rules"]
+    (tmp_path / "mine.json").write_text(json.dumps(content))
+    assert name in verify_with_notes("mine.json", model, None, None, None)[1][-1]
 
 
 def test_the_command_and_the_report_print_one_interval_rounded_outwards(tmp_path, capsys):

@@ -1,5 +1,8 @@
+import csv
 import json
 import shutil
+import sys
+from contextlib import chdir
 from pathlib import Path
 
 import numpy as np
@@ -17,11 +20,18 @@ BROWSER = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "
 OLD_RUN = Path(__file__).parent.parent / "formats/1/lipshiftv2"
 
 
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    torch.manual_seed(0)
+    with chdir(home := tmp_path_factory.mktemp("home")):
+        make_photos(home / "photos", make_model("model"))
+        assert main(["certify", "model", "photos", "--output", "<i>.json"]) == 0
+    return home
+
+
 @pytest.fixture(autouse=True)
-def certificate(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    make_photos(tmp_path / "photos", make_model(tmp_path / "model"))
-    assert main(["certify", "model", "photos", "--output", "<i>.json"]) == 0
+def certificate(home, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(home, tmp_path, dirs_exist_ok=True))
     return json.loads((tmp_path / "<i>.json").read_text())
 
 
@@ -72,11 +82,54 @@ def test_a_runs_figures_are_those_of_its_results(tmp_path):
     [
         (["photos"], "no finished run"),
         (["model/config.json"], "not a certificate"),
-        (["<i>.json", "--output", "<i>.json"], "did not write"),
+        (["<i>.json", "--output", "mine.html"], "did not write"),
+        (["<i>.json", "--output", "mine.csv"], "mine-curve.csv exists"),
+        (["<i>.json", "--figure", "mine.pdf"], "did not write"),
+        (["<i>.json", "--output", "x.tex"], ".html for the page, or in .csv"),
+        (["<i>.json", "--figure", "x.tex"], ".pdf, .svg or .png"),
+        (["<i>.json", "--groups", "part"], "groups that it states"),
     ],
 )
 def test_bad_input_is_one_message(capsys, arguments, message):
+    for name in ("mine.html", "mine-curve.csv", "mine.pdf"):
+        Path(name).write_text("mine")
+    before = set(Path().iterdir())
     assert main(["report", *arguments]) == 2 and message in capsys.readouterr().err
+    assert set(Path().iterdir()) == before
+
+
+def test_the_tables_hold_the_certificates_figures_and_names_stay_text(certificate):
+    def read(name):
+        with Path(name).open(encoding="utf-8-sig", newline="") as file:
+            return list(csv.DictReader(file))
+
+    assert main(["report", "<i>.json", "--output", "t.csv"]) == 0
+    assert main(["report", "<i>.json", "<i>.json", "--output", "t.csv"]) == 0
+    (row, _), summary = read("t.csv"), certificate["summary"]
+    found = [float(row[key]) for key in ("clean", "vra", "vra_low", "vra_high", "mean_certified_recall")]
+    assert found == [summary["clean"], summary["vra"], *summary["vra_interval"], summary["recall"]["vra"]]
+    assert [row["class"] for row in read("t-classes.csv")[:3]] == ['<b>&"', "'=1+1", "naïve 猫"]
+    assert sum(int(row["images"]) for row in read("t-confusions.csv")) == 2 * 12
+    right = [image["radius"] for image in certificate["results"] if image["label"] == image["true_label"]]
+    for row in read("t-curve.csv"):
+        assert float(row["vra"]) == sum(radius > float(row["radius"]) for radius in right) / 12
+
+
+@pytest.mark.parametrize(
+    ("name", "opening"), [("f.pdf", b"%PDF"), ("f.svg", b"<?xml"), ("f.png", b"\x89PNG")]
+)
+def test_a_figure_is_of_its_kind_and_replaces_an_earlier_one(name, opening):
+    shutil.copy("<i>.json", "$^_$.json")  # as a formula, this would not parse
+    for _ in range(2):
+        assert main(["report", "$^_$.json", "--output", "t.csv", "--figure", name]) == 0
+    assert Path(name).read_bytes().startswith(opening) and b"/Type3" not in Path(name).read_bytes()
+
+
+def test_a_figure_names_the_extra_that_it_needs(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    assert (
+        main(["report", "<i>.json", "--figure", "f.pdf"]) == 2 and "`plot` extra" in capsys.readouterr().err
+    )
 
 
 @pytest.mark.parametrize("is_same", [True, False])

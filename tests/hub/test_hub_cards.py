@@ -7,15 +7,18 @@ import shlex
 import numpy as np
 import pytest
 import torch
-from hub_support import NANO, ODD_NAMES, TINY, as_shown, cards_script, code_blocks, write_run
+from hub_support import NANO, ODD_NAMES, TINY, as_shown, cards_script, code_blocks, exported, write_run
 from huggingface_hub import ModelCard
 from hypothesis import example, given
 from hypothesis import strategies as st
 from safetensors.torch import save_file
 
+from timm_lipshift.audit import measure
+from timm_lipshift.data import ImageSet
 from timm_lipshift.errors import InputError
 from timm_lipshift.hub import CardRecord, records, render_card
 from timm_lipshift.hub.records import public_settings
+from timm_lipshift.models import weights_digest
 from timm_lipshift.training import load_config, shipped_configs
 from timm_lipshift.training.config import flatten
 
@@ -79,6 +82,20 @@ def test_a_card_has_hub_metadata_and_states_its_record():
     ]
     assert [fact for fact in facts if fact not in card] == []
     assert "hf-hub:" not in card and "pipeline(" not in card  # no repo holds these weights
+
+
+def test_a_card_of_lopsided_data_leads_with_recall(tmp_path):
+    model, labels = exported(tmp_path / "model"), torch.tensor([0] * 10 + [1, 2])
+    model.head.fc.bias.data[0] += 99
+    images = ImageSet(torch.zeros(12, 3, 8, 8, dtype=torch.uint8), labels, ODD_NAMES, torch.arange(12) // 2)
+    cards = []
+    for part in (images, images.subset([8, 10, 11])):
+        run = write_run(tmp_path, model, **measure(model, part))
+        found = RECORD.replace(weights_sha256=weights_digest(model), attack=None)
+        cards.append(render_card(records.with_run(found, run / "model")))
+    shown = as_shown(cards[0])[1]
+    assert shown.index("33.3%") < shown.index("83.33%") and "6 groups" in shown and ODD_NAMES[1] in shown
+    assert ModelCard(cards[0]).data.eval_results[0].metric_name == "Mean recall" and "ecall" not in cards[1]
 
 
 @given(st.text(" \n\r\t`*_[]()<>&|#~$!\\\"'-=:/.a1é", min_size=1, max_size=30).filter(str.strip))

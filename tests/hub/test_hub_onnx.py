@@ -3,6 +3,7 @@
 import copy
 import json
 import math
+import shutil
 import sys
 
 import numpy as np
@@ -17,8 +18,10 @@ from onnx import numpy_helper
 from reference import ideal_radius, small_model
 
 from lipshift_cli import main
+from timm_lipshift.audit import Coverage, Predictor
+from timm_lipshift.audit.rules import model_digest
 from timm_lipshift.errors import CertificationError, CheckFailedError, InputError
-from timm_lipshift.hub import export_onnx, load_model, onnx_export
+from timm_lipshift.hub import export_onnx, load_model, onnx_export, store_coverage
 from timm_lipshift.models import weights_digest
 
 
@@ -55,7 +58,7 @@ def either(request):
 def graph(second_family, monkeypatch):
     """Have exports write this graph, which a test may spoil, and save the tracing."""
     proto = onnx.load(second_family[1])
-    monkeypatch.setattr(onnx_export, "build_graph", lambda model: proto)
+    monkeypatch.setattr(onnx_export, "build_graph", lambda *_: proto)
     return proto
 
 
@@ -90,6 +93,24 @@ def test_outputs_match_certify_and_radii_keep_the_allowance(either, count):
     assert torch.equal(radius > 0, proven) and torch.equal(label[proven], cert.label[proven])
     allowance = ideal_radius(model, x, cert.label) - cert.radius
     assert ((radius - cert.radius).abs() < allowance / 10)[proven].all() and (count == 1 or proven.any())
+
+
+def test_only_a_rule_for_candidates_adds_their_output(second_family, tmp_path):
+    model, folder = second_family[0], shutil.copytree(second_family[1].parent / "model", tmp_path / "model")
+    x = pixels_for(model)
+    gaps = [None, *model(x).std(0)[1:].mul(3).tolist()]
+    about = {"eps": 0.1, "coverage": 0.9, "group_counts": [9] * 4, "mean_length": 2.0}
+    store_coverage(folder, Coverage(model_sha256=model_digest(model), gaps=gaps, **about))
+    export_onnx(folder, tmp_path / "model.onnx")
+    expected = [[name in answer.candidates for name in ODD_NAMES] for answer in Predictor(folder)(x)]
+    x[0, 0, 0, 0] = 1.5
+    plain, ruled = (
+        onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"]).run(
+            None, {"pixels": x.numpy()}
+        )
+        for file in (second_family[1], tmp_path / "model.onnx")
+    )
+    assert len(plain) == 3 and ruled[3].tolist() == [[True] * 4, *expected[1:]] and not all(expected[0])
 
 
 def test_a_tie_gives_radius_zero(first_family):
@@ -191,7 +212,7 @@ def test_the_check_notices_a_missing_allowance(second_family, monkeypatch, tmp_p
         ideal = ideal_radius(model, torch.from_numpy(inputs["pixels"]), torch.from_numpy(label))
         return logits, label, np.where(radius > 0, ideal.numpy(), 0)
 
-    monkeypatch.setattr(onnx_export, "build_graph", lambda model: onnx.load(file))
+    monkeypatch.setattr(onnx_export, "build_graph", lambda *_: onnx.load(file))
     monkeypatch.setattr(onnxruntime.InferenceSession, "run", without_allowance)
     with pytest.raises(CheckFailedError, match="radii differ"):
         export_onnx(model, tmp_path / "out.onnx")

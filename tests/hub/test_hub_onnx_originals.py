@@ -31,7 +31,22 @@ def calibrated(tmp_path_factory):
     np.savez(data := folder / "set.npz", image=images.numpy(), label=np.arange(300) % 3, classes=CLASSES)
     np.savez(like := folder / "like.npz", image=blocky(300, 3, (2, 3)).numpy())
     assert (
-        main(["calibrate", str(folder / "model"), str(data), "--like", str(like), "--threshold", ".03"]) == 0
+        main(
+            [
+                "calibrate",
+                str(folder / "model"),
+                str(data),
+                "--like",
+                str(like),
+                "--threshold",
+                ".03",
+                "--coverage",
+                "50%",
+                "--eps",
+                ".01",
+            ]
+        )
+        == 0
     )
     assert main(["export", str(folder / "model"), str(folder / "model.onnx"), "--size", "16x24"]) == 0
     return Predictor(folder / "model"), folder / "model.onnx", images[:60]
@@ -94,13 +109,49 @@ def test_no_attack_on_the_original_gets_inside_its_radius(either):
     assert len(ratios) > 30 and 0.1 < max(ratios) <= 1
 
 
-def test_by_default_it_answers_only_where_both_radii_exceed_eps(tmp_path):
-    model, images = small_model("lipshiftv2"), torch.randint(256, (60, 1, 4, 4), dtype=torch.uint8)
-    eps = float(np.median([answer.original_radius for answer in Predictor(model)(images)]))
-    export_onnx(Predictor(model, eps), tmp_path / "m.onnx", size=(4, 4, 1))
-    found = run(tmp_path / "m.onnx", images)
-    assert found["abstained"].equal(found["original_radius"] <= eps)
-    assert (found["abstained"] & (found["radius"] > eps)).any() and not found["abstained"].all()
+@pytest.fixture(scope="module")
+def any_size(tmp_path_factory):
+    torch.manual_seed(0)
+    folder = tmp_path_factory.mktemp("onnx")
+    make_model(folder / "model")
+    sizes = ["--size", "4x4x1", "--size", "30x20"]
+    assert main(["export", str(folder / "model"), str(folder / "m.onnx"), *sizes, "--eps", "0.03"]) == 0
+    return Predictor(folder / "model", 0.03), folder / "m.onnx"
+
+
+@pytest.mark.parametrize(
+    "size", [(1, 4, 4), (3, 8, 8), (1, 8, 8), (3, 37, 101), (1, 480, 640), (3, 1, 1), (1, 5, 90)]
+)
+def test_one_file_takes_any_size_in_grey_or_colour(any_size, size):
+    predictor, file = any_size
+    images = torch.randint(256, (6, size[0], 8, 8), dtype=torch.uint8)
+    images = torch.nn.functional.interpolate(images, size[1:])
+    found, answers = run(file, images), predictor(images)
+    assert found["label"].tolist() == [answer.label for answer in answers] and "candidates" not in found
+    for key, least in (("radius", 1 - 1e-5), ("original_radius", 0.99)):
+        exact = torch.tensor([getattr(answer, key) for answer in answers], dtype=torch.float64)
+        assert (found[key] <= exact).all() and (found[key] > least * exact).all()
+
+
+def test_by_default_it_answers_only_where_both_radii_exceed_eps(any_size):
+    found = run(any_size[1], torch.randint(256, (60, 1, 4, 4), dtype=torch.uint8))
+    assert found["abstained"].equal(found["original_radius"] <= 0.03)
+    assert (found["abstained"] & (found["radius"] > 0.03)).any() and not found["abstained"].all()
+
+
+@pytest.mark.parametrize("channels", [2, 4])
+def test_a_wrong_image_gets_an_error_that_says_what_is_needed(any_size, calibrated, channels):
+    images = torch.zeros(1, channels, 16, 24, dtype=torch.uint8)
+    with pytest.raises(Exception, match=r"must have 1 \(grey\) or 3 \(RGB\) channels"):
+        run(any_size[1], images)
+    with pytest.raises(Exception, match=f"Got: {channels} Expected: 3"):
+        run(calibrated[1], images)
+
+
+def test_it_lists_the_predictors_candidates(calibrated):
+    predictor, file, images = calibrated
+    expected = [[name in answer.candidates for name in CLASSES] for answer in predictor(images)]
+    assert run(file, images)["candidates"].tolist() == expected and len(set(map(sum, expected))) > 1
 
 
 def test_a_rule_for_abstaining_is_never_dropped(calibrated, tmp_path, capsys):
@@ -117,7 +168,8 @@ def test_the_file_says_what_it_takes(calibrated):
     proto = onnx.load(calibrated[1])
     onnx.checker.check_model(proto, full_check=True)
     metadata = {entry.key: entry.value for entry in proto.metadata_props}
-    assert json.loads(metadata["original_size"]) == [3, 16, 24]
+    assert json.loads(metadata["original_size"]) == [3, 16, 24] and "[batch, 16, 24, 3]" in metadata["takes"]
+    assert json.loads(metadata["coverage"])["coverage"] == 0.5
     assert json.loads(metadata["abstention"])["threshold"] == 0.03
 
 
@@ -126,6 +178,7 @@ def test_the_file_says_what_it_takes(calibrated):
     [
         ("radius", "Mul", 1.001, "radii differ"),
         ("original_radius", "Mul", 1 + 1e-9, "original radii differ"),
+        ("candidates", "Or", True, "candidates differ"),
         ("abstained", "And", False, "abstentions differ"),
         ("unfamiliar", "And", False, "unfamiliar images differ"),
     ],
@@ -142,7 +195,12 @@ def test_a_graph_that_disagrees_leaves_no_file(
 
 def test_bad_input_is_named(calibrated, tmp_path, capsys):
     model, file = small_model("lipshiftv2"), tmp_path / "out.onnx"
-    for size, message in [((0, 8), "must be"), ((8, 8, 2), "do not convert"), ((70_000, 1), "limit")]:
+    for size, message in [
+        ((0, 8), "must be"),
+        ("64x64", "must be"),
+        ((8, 8, 2), "do not convert"),
+        ((70_000, 1), "limit"),
+    ]:
         with pytest.raises(InputError, match=message):
             export_onnx(model, file, size=size)
     model.value_range = (0.0, 4095.0)

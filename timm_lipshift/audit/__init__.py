@@ -5,11 +5,12 @@ from .attack import Attack
 from .baseline import Baseline
 from .calibration import Calibration
 from .certification import Certification
-from .inputs import ImageMap, Inputs
-from .metrics import evaluate
+from .image_map import ImageMap
+from .inputs import Inputs
+from .metrics import evaluate, measure
 from .predictor import Answer, Predictor
 from .records import read_certificate
-from .rules import Abstention
+from .rules import Abstention, Coverage
 from .verification import verify
 from .writing import write_certificate
 
@@ -20,11 +21,13 @@ __all__ = [
     "Baseline",
     "Calibration",
     "Certification",
+    "Coverage",
     "ImageMap",
     "Inputs",
     "Predictor",
     "autoattack_l2",
     "evaluate",
+    "measure",
     "minimum_norm_l2",
     "pgd_l2",
     "read_certificate",

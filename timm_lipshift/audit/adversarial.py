@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from ..errors import InputError
 from ..models import CertifiedModel
-from ..models.pixels import converted
+from ..proof import Certifiable
+from ..proof.devices import converted
 from ..proof.inference import strict_inference
 from ..utils.requirements import how_to_install
 
@@ -116,6 +117,17 @@ def autoattack_l2(model: Any, x: Tensor, labels: Tensor, eps: float) -> Tensor:
 # Let an attack take gradients, whatever mode its caller is in.
 
 
+class _ClassLogits(nn.Module):
+    """A network may end in one logit, or in a softmax."""
+
+    def __init__(self, model: Certifiable) -> None:
+        super().__init__()
+        self.model, self.training = model, False
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.model.class_logits(self.model(x))
+
+
 @contextmanager
 def attackable(model: nn.Module, x: Tensor, labels: Tensor) -> Iterator[tuple[nn.Module, Tensor, Tensor]]:
     """Autograd takes no tensor that was made under `inference_mode`, so give copies of those."""
@@ -126,5 +138,7 @@ def attackable(model: nn.Module, x: Tensor, labels: Tensor) -> Iterator[tuple[nn
             # A placed model would compare all its weights with their frozen copy at each of many small calls.
             if isinstance(model, CertifiedModel) and (trunk := model.narrow_trunk(x)):
                 model = nn.Sequential(trunk, model.head).eval()
+            elif isinstance(model, Certifiable):
+                model = _ClassLogits(model)
             # `certify` leaves the labels of MPS images on the CPU.
             yield model, x.detach().clone(), labels.to(x.device, copy=True)

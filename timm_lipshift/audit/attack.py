@@ -1,26 +1,26 @@
 """Attack a model, and check every example against its certificate."""
 
 import hashlib
-import os
 import statistics
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from ..models import CertifiedModel, weights_digest
+from ..models import class_names, weights_digest
 from ..models.loading import tensors_digest
+from ..proof import Certifiable
 from ..utils.atomic import atomic_write
 from .adversarial import attack_names, autoattack_l2, minimum_norm_l2, require_autoattack
 from .inputs import Input, Inputs
-from .metrics import confidence_interval, vra
+from .intervals import group_numbers, grouped_interval
 from .records import counted_radius
+from .tally import Tally
 
 _CHUNK = 100
 EPS_OVERSHOOT = 1 + 1e-5
@@ -41,13 +41,15 @@ class AttackedImage:
     broken: str | None = None
     """The file that holds an adversarial example inside the radius."""
     original_radius: float = 0.0
+    true_label: int | None = None
+    group: int | None = None
 
 
 @dataclass
 class Attack:
     """Chunks that are done are kept under `folder`, by their content, and are checked anew when read back."""
 
-    model: CertifiedModel
+    model: Certifiable
     eps: float
     folder: Path
     skip_certified: bool = False
@@ -78,6 +80,7 @@ class Attack:
         ]
         for image, item in zip(images, batch, strict=True):
             image.original_radius = item.image_map.original_radius(image.radius)
+            image.true_label, image.group = item.true_label, item.group
         # Each path answers for its own arithmetic.
         for exact in (True, False):
             before = self.model.certify(x, exact=exact)
@@ -103,9 +106,12 @@ class Attack:
 
     def _summary(self, labelled: bool) -> dict[str, Any]:
         images, count = self.images, len(self.images)
-        correct = np.array([image.correct for image in images])
-        radii = np.array([counted_radius(image.radius, image.original_radius) for image in images])
-        robust = sum(image.robust for image in images)
+        tally, robust = Tally([self.eps], class_names(self.model)), [image.robust for image in images]
+        for image in images:
+            # Without labels, the prediction stands in for one.
+            truth = image.true_label if labelled else image.label
+            tally.add(truth, image.correct, counted_radius(image.radius, image.original_radius), image.group)
+        summary = tally.summary()
         ratios = torch.tensor([image.radius / image.upper_limit for image in images if image.upper_limit])
         distances = [image.upper_limit for image in images if image.upper_limit]
         low, median, high = (
@@ -117,10 +123,10 @@ class Attack:
             "lipschitz": self.model.lipschitz_constant(),
             "value_range": self.model.value_range,
             "labelled": labelled,
-            "clean": int(correct.sum()) / count,
-            "vra": vra(correct, radii, self.eps),
-            "robust": robust / count,
-            "robust_interval": confidence_interval(robust, count),
+            **summary.model_dump(include={"group_count", "clean", "vra"}),
+            "recall": summary.recall.model_dump() if labelled and summary.recall else None,
+            "robust": sum(robust) / count,
+            "robust_interval": grouped_interval(robust, group_numbers([image.group for image in images])),
             "broken_certificates": sum(image.broken is not None for image in images),
             "attacks": attack_names(self.model.num_classes),
             "certified_attacked": not self.skip_certified,
@@ -171,19 +177,3 @@ def _save(tensors: dict[str, Tensor], path: Path, about: dict[str, str]) -> None
             save_file(tensors, draft, {"format_version": str(_SAVED_FORMAT), **about})
     except SafetensorError as error:
         raise OSError(f"Could not write {path}: {error}") from None
-
-
-# Where attacks run. Proofs and certificate files stay on the CPU, in float64.
-
-
-def best_device() -> torch.device:
-    """Give CUDA, else Apple's MPS, else the CPU. `ACCELERATE_USE_CPU=1` chooses the CPU, as for training."""
-    if asks_for_cpu():
-        return torch.device("cpu")
-    if torch.cuda.is_available():
-        return torch.device("cuda")
-    return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
-
-
-def asks_for_cpu() -> bool:
-    return os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true")

@@ -14,11 +14,13 @@ from tqdm.auto import tqdm
 
 from ..errors import InputError
 from ..models import class_names, weights_digest
-from ..models.pixels import converted
+from ..proof.devices import converted
 from ..proof.inference import strict_inference
+from ..utils.probe import fit_probe
 from .attack import EPS_OVERSHOOT, find_examples
-from .inputs import ImageMap, Inputs
-from .metrics import confidence_interval
+from .image_map import ImageMap
+from .inputs import Inputs
+from .intervals import group_numbers, grouped_interval
 
 _MOST_TRAINING_IMAGES = 2000
 _BASELINE_CHUNK = 32  # an ordinary model works on far larger images
@@ -66,8 +68,6 @@ class Baseline(nn.Module):
             return self(x)
 
     def _fitted_head(self, training: Inputs | None) -> nn.Linear:
-        from sklearn.linear_model import LogisticRegression
-
         if training is None:
             raise InputError(
                 f"{self.name} has other classes, and no training images were found to fit it to these. "
@@ -77,25 +77,17 @@ class Baseline(nn.Module):
         for batch, pixels in training.batches(_BASELINE_CHUNK):
             parts.append(self._outputs(converted(pixels, self.mean)).cpu())
             labels += [item.true_label for item in batch]
-        features, self.fitted_to = torch.cat(parts).double(), len(labels)
+        self.fitted_to = len(labels)
         if len(set(labels)) < 2:
             raise InputError(f"The training images are all of one class, so {self.name} cannot be fitted")
-        mean = features.mean(0)
-        spread = (features - mean).square().mean().sqrt().clamp_min(1e-12)
-        fit = LogisticRegression(C=0.1, max_iter=1000).fit(((features - mean) / spread).numpy(), labels)
-        weight = torch.from_numpy(fit.coef_) / spread
-        head = nn.Linear(len(mean), self.num_classes)
-        # A class with no image never wins. Of two classes, scikit-learn scores only the second.
-        head.weight.data.zero_(), head.bias.data.fill_(-1e4)
-        seen = torch.from_numpy(fit.classes_)
-        head.bias.data[seen] = 0
-        head.weight.data[seen[-len(weight) :]] = weight.float()
-        head.bias.data[seen[-len(weight) :]] = (torch.from_numpy(fit.intercept_) - weight @ mean).float()
+        weight, bias = fit_probe(torch.cat(parts), torch.tensor(labels), self.num_classes)
+        head = nn.Linear(*weight.shape)
+        head.load_state_dict({"weight": weight.T, "bias": bias})
         return head
 
     def attack(self, inputs: Inputs, eps: float, folder: Path) -> dict[str, Any]:
         """Give its clean and attacked accuracy, and the median distance to the nearest example found."""
-        images = right = robust = 0
+        right, robust, groups = 0, list[bool](), list[int | None]()
         distances, weights = list[float](), weights_digest(self)
         with tqdm(total=len(inputs), desc="Attacking the baseline", unit="image", leave=False) as bar:
             for batch, pixels in inputs.batches(_BASELINE_CHUNK):
@@ -107,16 +99,17 @@ class Baseline(nn.Module):
                 for examples in find_examples(self, weights, eps, folder, x, label, correct).values():
                     lost = self._outputs(examples).argmax(1) != label
                     nearest[lost] = nearest.minimum((examples - x).flatten(1).norm(dim=1))[lost]
-                images, right = images + len(x), right + int(correct.sum())
-                robust += int((correct & (nearest > eps * EPS_OVERSHOOT)).sum())
+                right += int(correct.sum())
+                robust += (correct & (nearest > eps * EPS_OVERSHOOT)).tolist()
+                groups += [item.group for item in batch]
                 distances += nearest[nearest.isfinite()].tolist()
                 bar.update(len(batch))
         return {
             "name": self.name,
             "fitted_to": self.fitted_to,
-            "clean": right / images,
-            "robust": robust / images,
-            "robust_interval": confidence_interval(robust, images),
+            "clean": right / len(robust),
+            "robust": sum(robust) / len(robust),
+            "robust_interval": grouped_interval(robust, group_numbers(groups)),
             "median_distance": statistics.median(distances) if distances else None,
         }
 

@@ -1,4 +1,4 @@
-"""Measure, on held-out images, what a rule for abstaining would do, and choose one."""
+"""Choose, on held-out images, when a model abstains and which candidates it lists."""
 
 import math
 from collections.abc import Iterable
@@ -9,15 +9,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..data.readers.listing import UNSPLIT
-from ..data.splits import HELD_OUT
+from ..data import HELD_OUT, UNSPLIT
 from ..errors import InputError
-from ..models import CertifiedModel
+from ..proof import Certifiable
 from .certification import Certification
+from .coverage import choose_coverage
 from .inputs import Inputs
 from .novelty import FEWEST_IMAGES, Description, NoveltyCheck, Unfamiliar, fit_check, unrelated_crops
-from .rules import Abstention, model_digest
-from .thresholds import row_at, row_for, threshold_table
+from .rules import Abstention, Coverage, model_digest
+from .thresholds import independent, row_at, row_for, threshold_table
 
 _MOST_IMAGES = 6000
 _MOST_SHARED = 0.05  # public sets have a few duplicates
@@ -32,6 +32,9 @@ class Flagged(NamedTuple):
 class Calibration:
     """One pass over labelled images, less those that the model saw. Read `table`, then call `rule`.
 
+    The table and the rules count one seeded image from each group. `eps` is the size of the changes that
+    `coverage_rule` allows for: by default a run's own, else 36/255.
+
     The check for unfamiliar images is fitted to `like`, or else to the training images. Its `false_alarms`
     are counted on `data`, and its `hits` on `unlike`, or else on crops of two photographs. An image that it
     flags is never answered. Where no check can be fitted, `why_no_check` says so.
@@ -39,20 +42,30 @@ class Calibration:
 
     def __init__(
         self,
-        model: str | Path | CertifiedModel,
+        model: str | Path | Certifiable,
         data: str | Path,
         *,
         split: str | None = None,
         limit: int | None = None,
         skip_corrupt: bool = False,
         labels: str | None = None,
+        groups: str | None = None,
+        eps: float | None = None,
         like: str | Path | None = None,
         unlike: str | Path | None = None,
     ) -> None:
         self.certification = certification = Certification(
-            model, data, split=split, limit=limit, skip_corrupt=skip_corrupt, labels=labels, unseen=True
+            model,
+            data,
+            None if eps is None else [eps],
+            split=split,
+            skip_corrupt=skip_corrupt,
+            labels=labels,
+            groups=groups,
+            keep_seen=True,
         )
         self.model, inputs = certification.model, certification.inputs
+        inputs.choose_for_guarantee(limit)
         _require_held_out(certification, data)
         familiar = self._open(like, "--like") if like else inputs.training_images(_MOST_IMAGES)
         others = (item.pixels for item in self._open(unlike, "--unlike")) if unlike else None
@@ -72,17 +85,18 @@ class Calibration:
             check = Unfamiliar(self.novelty, inputs.size)
             flags = check.flags(torch.cat(descriptions)).tolist()
             self.hits = _count_flagged(check, others or unrelated_crops(inputs.size))
-        self.false_alarms = Flagged(sum(flags), len(images))
-        self._radii = [0.0 if flag else image.radius for image, flag in zip(images, flags, strict=True)]
-        self._right = [image.label == image.true_label for image in images]
+        places = independent(images)
+        self.one_per_group = len(places) < len(images)
+        self.false_alarms = Flagged(sum(flags[place] for place in places), len(places))
+        # Such an image is answered at no threshold, like one of radius zero.
+        self._radii = [0.0 if flags[place] else images[place].radius for place in places]
+        self._right = [images[place].correct for place in places]
         self.table = threshold_table(self._radii, self._right, certification.radii[0])
 
     def rule(self, target: float | None = None, threshold: float | None = None) -> Abstention:
         """Give the rule for a `target` accuracy, or raise `CheckFailedError`; or that for a `threshold`."""
         if target is not None and threshold is None and 0 < target < 1:
-            inputs = self.certification.inputs
-            if inputs.samples.split == HELD_OUT and (caveat := inputs.doubt()):
-                raise InputError(f"No accuracy can be guaranteed. {caveat}")
+            self._require_no_doubt("accuracy")
             row = row_for(target, self.table)
         elif target is None and threshold is not None and 0 <= threshold < math.inf:
             row = row_at(float(threshold), self._radii, self._right)
@@ -93,8 +107,22 @@ class Calibration:
             eps=self.certification.radii[0],
             guaranteed_accuracy=row.guaranteed if target else None,
             novelty=self.novelty,
+            one_per_group=self.one_per_group,
             **row._asdict(),
         )
+
+    def coverage_rule(self, coverage: float) -> Coverage:
+        """Give the rule whose lists hold the true class with that probability. It takes another pass."""
+        if not 0 < coverage < 1:
+            raise InputError(f"The coverage must lie between 0 and 1, such as 0.9; got {coverage!r}")
+        self._require_no_doubt("coverage")
+        certification = self.certification
+        return choose_coverage(self.model, certification.inputs, float(coverage), certification.radii[0])
+
+    def _require_no_doubt(self, what: str) -> None:
+        inputs = self.certification.inputs
+        if inputs.samples.split == HELD_OUT and (caveat := inputs.doubt()):
+            raise InputError(f"No {what} can be guaranteed. {caveat}")
 
     def _open(self, source: str | Path, option: str) -> Inputs:
         try:

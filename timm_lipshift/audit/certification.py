@@ -16,12 +16,14 @@ from tqdm.auto import tqdm
 from .. import __version__
 from ..bounds import product_up
 from ..errors import InputError
-from ..models import CertifiedModel, class_names, shape_of, weights_digest
+from ..models import class_names, shape_of, weights_digest
 from ..models.identity import architecture_of, stored_name
 from ..networks import CertifiableNetwork
 from ..networks.sources import open_stored
-from .inputs import Inputs
-from .metrics import Tally, batch_size_for
+from ..proof import Certifiable
+from .image_map import ImageMap
+from .inputs import Input, Inputs
+from .metrics import batch_size_for, check_top_k, top_k_radii
 from .records import (
     IN_MEMORY,
     CertificateFile,
@@ -35,6 +37,7 @@ from .records import (
     counted_radius,
 )
 from .results import default_eps, run_of
+from .tally import Tally
 
 RELATIVE_SLACK, ABSOLUTE_SLACK = 2.0**-21, 2.0**-40
 """A file claims this much less than was proven, so that another machine's proof covers it too."""
@@ -44,6 +47,7 @@ class CertifiedBatch(NamedTuple):
     images: list[ImageRecord]
     pixels: Tensor
     """As the model saw them."""
+    logits: Tensor
 
     def radii(self) -> Tensor:
         """Give the radii, and below them the original radii."""
@@ -52,17 +56,17 @@ class CertifiedBatch(NamedTuple):
 
 
 class Certification:
-    """One pass over a source, in constant memory: read `header`, iterate the images, then call `footer`.
+    """One streaming pass over a source: read `header`, iterate the images, then call `footer`.
 
     The first of `radii` is the main one. For a run's model, the radius and the split default to the run's.
     A model object is copied, so that it may go on training. Without `slack`, figures are as proven here.
     With `original_pixels`, only the radius in each file's own pixels must be above `eps`; by default the
-    one in the model's must too. `unseen` is as for `Inputs`.
+    one in the model's must too. `keep_seen` and `groups` are as for `Inputs`, and `top_k` as for `evaluate`.
     """
 
     def __init__(
         self,
-        model: str | Path | CertifiedModel,
+        model: str | Path | Certifiable,
         data: str | Path,
         radii: Sequence[float] | None = None,
         *,
@@ -71,18 +75,31 @@ class Certification:
         skip_corrupt: bool = False,
         slack: bool = True,
         labels: str | None = None,
+        groups: str | None = None,
+        top_k: int | None = None,
         original_pixels: bool = False,
-        unseen: bool | None = None,
+        keep_seen: bool = False,
     ) -> None:
         if radii is not None and not (radii and all(0 <= eps < math.inf for eps in radii)):
             raise InputError(f"Each eps must be a finite number, zero or more; got {list(radii)}")
         self.model, source = private_model(model)
-        self.original_pixels = original_pixels
+        check_top_k(top_k, self.model.num_classes)
+        self.original_pixels, self.top_k = original_pixels, top_k
         self.run = run = run_of(source, weights_digest(self.model))
         self.radii = radii or [default_eps(run)]
         self.inputs = Inputs(
-            self.model, data, split, limit, skip_corrupt, labels=labels, run=run, unseen=unseen
+            self.model,
+            data,
+            split,
+            limit,
+            skip_corrupt,
+            labels=labels,
+            groups=groups,
+            run=run,
+            keep_seen=keep_seen,
         )
+        if top_k and not self.inputs.samples.labelled:
+            raise InputError(f"{data} has no labels, and top-k accuracy is about the true class")
         self._slack = slack
         self.header = self._header(source)
 
@@ -90,31 +107,42 @@ class Certification:
         return (image for batch in self.batches() for image in batch.images)
 
     def batches(self) -> Iterator[CertifiedBatch]:
-        self._tally, self._digest = Tally(self.radii, self.original_pixels), hashlib.sha256()
+        self._tally, self._digest = Tally(self.radii, self.header.model.classes, self.top_k), hashlib.sha256()
         count = batch_size_for(self.model, self.model.img_size)
         with tqdm(total=len(self.inputs), desc="Certifying", unit="image", delay=2, leave=False) as bar:
             for batch, pixels in self.inputs.batches(count):
-                labels, radii, _ = self.model.certify(pixels, exact=True)
-                images = []
-                for item, label, proven in zip(batch, labels.tolist(), radii.tolist(), strict=True):
-                    radius = claimed_radius(proven) if self._slack else proven
-                    original_radius = item.image_map.original_radius(radius)
-                    image = ImageRecord(
-                        name=item.name,
-                        sha256=item.sha256,
-                        size=list(item.image_map.original),
-                        true_label=item.true_label,
-                        label=label if radius else None,
-                        radius=radius,
-                        original_radius=original_radius,
-                        certified=counted_radius(radius, original_radius, self.original_pixels)
-                        > self.radii[0],
-                    )
-                    self._tally.add(image)
+                proven = self.model.proven_pass(pixels, exact=True)
+                wide = [None] * len(batch)
+                if self.top_k:
+                    truth = torch.tensor([item.true_label for item in batch])
+                    wide = top_k_radii(proven, truth, self.top_k).tolist()
+                images = list(map(self._record, batch, proven.label.tolist(), proven.radius.tolist(), wide))
+                for image in images:
+                    self._tally.add_image(image, self.original_pixels)
                     self._digest.update(hashed_part(image))
-                    images.append(image)
-                yield CertifiedBatch(images, pixels)
+                yield CertifiedBatch(images, pixels, proven.logits)
                 bar.update(len(batch))
+
+    def _record(self, item: Input, label: int, proven: float, top_k_radius: float | None) -> ImageRecord:
+        radius, original_radius, counted = self._claimed(proven, item.image_map)
+        return ImageRecord(
+            name=item.name,
+            sha256=item.sha256,
+            size=list(item.image_map.original),
+            true_label=item.true_label,
+            label=label if radius else None,
+            radius=radius,
+            original_radius=original_radius,
+            certified=counted > self.radii[0],
+            group=item.group,
+            top_k_radius=None if top_k_radius is None else self._claimed(top_k_radius, item.image_map)[2],
+        )
+
+    def _claimed(self, proven: float, image_map: ImageMap) -> tuple[float, float, float]:
+        """Give the radius to state, the same in the original's pixels, and the one to compare with `eps`."""
+        radius = claimed_radius(proven) if self._slack else proven
+        original_radius = image_map.original_radius(radius)
+        return radius, original_radius, counted_radius(radius, original_radius, self.original_pixels)
 
     def footer(self) -> Footer:
         inputs = self.inputs
@@ -126,6 +154,7 @@ class Certification:
             skipped=list(inputs.samples.skipped),
             sha256=self._digest.hexdigest(),
             labels=inputs.labels,
+            groups=inputs.groups,
             seen=inputs.left_out,
         )
         return Footer(data=data, summary=self._tally.summary())
@@ -156,6 +185,7 @@ class Certification:
                 sha256=weights_digest(model),
                 classes=list(class_names(model)),
             ),
+            trusted_rules=list(model.trusted_rules),
             lipschitz=product_up(factors),
             layers=[
                 LayerRecord(name=bound.name, lipschitz=factor, share=share, method=bound.method)
@@ -173,13 +203,13 @@ def claimed_radius(proven: float) -> float:
     return max(0.0, proven * (1 - RELATIVE_SLACK) - ABSOLUTE_SLACK)
 
 
-def private_model(model: object) -> tuple[CertifiedModel, str]:
+def private_model(model: object) -> tuple[Certifiable, str]:
     """Give a model that nobody else holds, and where `verify` can find it."""
     if isinstance(model, str | Path):
         return open_stored(model)
     if isinstance(model, CertifiableNetwork):
         return model.frozen().cpu(), model.source or IN_MEMORY
-    if not isinstance(model, CertifiedModel):
+    if not isinstance(model, Certifiable):
         raise InputError(
             f"A {type(model).__name__} has no proven bound. Give a model, its name or its folder, "
             "or wrap it with timm_lipshift.certifiable"

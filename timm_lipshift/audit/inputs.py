@@ -1,10 +1,8 @@
-"""From a user's files to batches of the tensors that a model sees, by a linear map with a proven norm."""
+"""Choose the images to measure, and stream them at a model's size."""
 
-import math
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterator
 from contextlib import suppress
 from copy import copy
-from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -13,86 +11,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..bounds import Enclosure, WorstCase, matrix_norm, product_up
-from ..bounds.arithmetic import gamma
-from ..data import LUMA, Samples, open_samples
+from ..data import EARLIER_CUT, HELD_OUT, NAMES, UNSPLIT, Samples, anchored, open_samples
 from ..data.fingerprints import pixel_digest
-from ..data.readers import NAMES
-from ..data.readers.listing import UNSPLIT, anchored
-from ..data.splits import HELD_OUT
 from ..errors import InputError
-from ..models import CertifiedModel, class_names
+from ..models import class_names
+from ..proof import Certifiable
+from .image_map import ImageMap, map_between
+from .intervals import seeded_order
 from .results import RunResults
 from .seen import included_text, left_out_text, seen_by, unchecked_text
-
-
-class ImageMap:
-    """Resize (antialiased, bilinear) and convert channels, in float64, with no rounding to whole levels.
-
-    Both sizes are (channels, height, width). The map is the product of three stored matrices, one an axis.
-    As computed, it errs by at most `error`, and lengthens a change by at most `gain`.
-    """
-
-    def __init__(self, original: Sequence[int], target: Sequence[int]) -> None:
-        self.original, self.target = tuple(original), tuple(target)
-        self.channels = _channel_matrix(original[0], target[0])
-        self.rows, self.columns = map(_triangle_filter, original[1:], target[1:])
-        self.norm, self._rounding = 1.0, WorstCase()
-        if self.original != self.target:
-            matrices = (self.channels, self.rows, self.columns)
-            self.norm = product_up(matrix_norm(Enclosure.exact(matrix)) for matrix in matrices)
-            # No entry is negative, so on absolute values the map is itself.
-            self._rounding = WorstCase(sum(original) + 2, self.norm)
-        self.gain = self.norm + self._rounding.slope
-        self.error = self._rounding.slope * math.sqrt(math.prod(self.original)) + self._rounding.floor
-
-    def __call__(self, pixels: Tensor) -> Tensor:
-        """Map one CHW image, uint8 or floats in [0, 1], to float64."""
-        if pixels.shape != self.original:
-            raise InputError(f"This map takes images of shape {self.original}, not {tuple(pixels.shape)}")
-        levels = 255 if pixels.dtype == torch.uint8 else 1
-        if self.original == self.target:
-            return pixels.double() / levels
-        planes = torch.stack([self.rows @ plane.double() @ self.columns.T for plane in pixels])
-        return torch.tensordot(self.channels, planes, 1) / levels
-
-    def original_radius(self, radius: float) -> float:
-        """Turn a radius about the mapped image into one about the original's [0, 1] pixels."""
-        if self.original == self.target:
-            return radius
-        down = 1 - gamma(4)
-        # Twice the error: once for the image, once for its perturbed copy.
-        return max(0.0, radius * down - 2 * self.error) / self.gain * down
-
-
-map_between = lru_cache(maxsize=32)(ImageMap)
-
-
-def float32_allowance(size: Sequence[int]) -> float:
-    """What comes off a radius when mapped pixels are rounded to float32, which moves each by 2^-25.
-
-    That counts for the image and for its perturbed copy. As much again covers the float64 scaling.
-    """
-    return 2.0**-23 * math.sqrt(math.prod(size))
-
-
-def _channel_matrix(inputs: int, outputs: int) -> Tensor:
-    if inputs == outputs:
-        return torch.eye(inputs, dtype=torch.float64)
-    if (inputs, outputs) == (1, 3):
-        return torch.ones(3, 1, dtype=torch.float64)
-    if (inputs, outputs) == (3, 1):
-        return torch.tensor([LUMA], dtype=torch.float64)
-    raise InputError(f"The model takes {outputs} channels, which images of {inputs} do not convert to")
-
-
-def _triangle_filter(inputs: int, outputs: int) -> Tensor:
-    """The matrix of `F.interpolate(mode="bilinear", antialias=True)` along one axis."""
-    step = inputs / outputs
-    centres = (torch.arange(outputs, dtype=torch.float64)[:, None] + 0.5) * step
-    distances = (torch.arange(inputs, dtype=torch.float64) + 0.5 - centres).abs()
-    taps = (1 - distances / max(step, 1)).clamp_min(0)
-    return taps / taps.sum(1, keepdim=True)
 
 
 class Input(NamedTuple):
@@ -100,6 +27,7 @@ class Input(NamedTuple):
     sha256: str
     """Of the original's decoded pixels."""
     true_label: int | None
+    group: int | None
     image_map: ImageMap
     pixels: Tensor
 
@@ -107,31 +35,32 @@ class Input(NamedTuple):
 class Inputs:
     """A split of a source, or a seeded sample of `limit` of its images: the first few may share a class.
 
-    Given the `run` that trained the model, its own data is read with its labels and, by default, without
-    its training images. With `any_classes`, labels are the source's own and need not be the model's.
+    Given the `run` that trained the model, its own data is read with its labels and groups and, by default,
+    without its training images. With `any_classes`, labels are the source's own, not the model's.
 
-    Images that the model saw in training are left out if `unseen` is true. By default they are left out of
-    a held-out split, and of labelled data without splits if no split is named and any other image remains.
+    Images that the model saw in training, and the rest of their groups, are left out of a held-out split.
+    So they are of labelled data without splits, if no split is named and any other image remains. With
+    `keep_seen` they stay.
     """
 
     def __init__(
         self,
-        model: CertifiedModel,
+        model: Certifiable,
         source: str | Path,
         split: str | None = None,
         limit: int | None = None,
         skip_corrupt: bool = False,
         *,
         labels: str | None = None,
+        groups: str | None = None,
         run: RunResults | None = None,
         any_classes: bool = False,
-        unseen: bool | None = None,
+        keep_seen: bool = False,
     ) -> None:
-        if limit is not None and limit < 1:
-            raise InputError(f"The limit must be at least 1; got {limit}")
         self._model, self._run = model, run
         if run and run.was_on(source):
             split, labels = split or (HELD_OUT if run.split == HELD_OUT else None), labels or run.labels
+            groups = groups or run.groups or EARLIER_CUT
         self.samples = open_samples(
             source,
             split=split,
@@ -139,16 +68,18 @@ class Inputs:
             skip_corrupt=skip_corrupt,
             value_range=model.value_range,
             labels=labels,
+            groups=groups,
         )
-        self.labels = anchored(labels, source)
+        self.labels, self.groups = anchored(labels, source), groups or "auto"
         self.source = source if source in NAMES else Path(source).expanduser().absolute()
         self.size = (model.in_chans, *model.img_size)
         self.seen, self.left_out, self._included = seen_by(model), 0, 0
+        self._left_out_groups = False
         self._seen_samples: Samples | None = None
-        self._claims_unseen = self.samples.split == HELD_OUT or bool(unseen)
-        if self._claims_unseen and unseen is not False:
+        self._claims_unseen = self.samples.split == HELD_OUT
+        if self._claims_unseen and not keep_seen:
             self.leave_out_seen()
-        elif unseen is None and not split and self.samples.split == UNSPLIT and self.samples.labelled:
+        elif not (keep_seen or split) and self.samples.split == UNSPLIT and self.samples.labelled:
             with suppress(InputError):  # all were seen, and the caveat says so
                 self.leave_out_seen()
         self.take_sample(limit)
@@ -160,16 +91,28 @@ class Inputs:
         if len(pool) > len(self.samples):
             # The data has changed, and the cut with it. What is left of the cut would favour some classes.
             names = pool.names_of(self.seen)
-        if not len(others := pool.without(names)):
-            raise InputError(f"All {len(pool):,} of these images are training images. Use new ones")
-        self._seen_samples = pool.without(set(others.names()))
-        self.samples, self.left_out = others, len(pool) - len(others)
+        is_seen = is_known = np.array([name in names for name in pool.names()])
+        if pool.groups is not None:  # another photo of a part that it trained on is no new part
+            is_known = np.isin(pool.groups, pool.groups[is_seen])
+        also = ", or share a group with one" if is_known.sum() > is_seen.sum() else ""
+        if is_known.all():
+            raise InputError(f"All {len(pool):,} of these images are training images{also}. Use new ones")
+        self._seen_samples, self._left_out_groups = pool.subset(np.flatnonzero(is_seen)), bool(also)
+        self.samples, self.left_out = pool.subset(np.flatnonzero(~is_known)), int(is_known.sum())
 
-    def take_sample(self, limit: int | None) -> None:
+    def take_sample(self, limit: int | None, by_group: bool = False) -> None:
+        if limit is not None and limit < 1:
+            raise InputError(f"The limit must be at least 1; got {limit}")
         self._whole = self.samples
         self.limit = limit if limit and limit < len(self.samples) else None
         if self.limit:
-            self.samples = self._whole.subset(self._sample())
+            self.samples = self._whole.subset(self._sample(self._whole.groups if by_group else None))
+
+    def choose_for_guarantee(self, limit: int | None) -> None:
+        """Join copies into groups, keep only groups that the model did not see, and sample whole groups."""
+        self.samples, self._claims_unseen = self.samples.with_copies_grouped(), True
+        self.leave_out_seen()
+        self.take_sample(limit, by_group=True)
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -180,11 +123,11 @@ class Inputs:
             image_map = map_between(tuple(sample.pixels.shape), self.size)
             digest = pixel_digest(sample.pixels)
             self._included += digest in (self.seen or ())
-            yield Input(sample.name, digest, sample.label, image_map, image_map(sample.pixels))
+            yield Input(sample.name, digest, sample.label, sample.group, image_map, image_map(sample.pixels))
 
     def caveat(self) -> str:
         """After a pass, say how many training images were left out, and if any were or may be among these."""
-        samples, found = self.samples, [left_out_text(self.left_out)]
+        samples, found = self.samples, [left_out_text(self.left_out, self._left_out_groups)]
         if samples.labelled:
             found += [included_text(self._included), self.doubt()]
             found.append(unchecked_text(self.seen) if self._claims_unseen else "")
@@ -205,12 +148,12 @@ class Inputs:
             found.samples = self._seen_samples
             found.take_sample(limit)
             return found
-        places = [(self._run.source, self._run.labels)] if self._run else []
+        places = [(run.source, run.labels, run.groups or EARLIER_CUT)] if (run := self._run) else []
         if self.samples.split not in ("train", UNSPLIT):
-            places.append((str(self.source), self.labels))
-        for source, labels in places:
+            places.append((str(self.source), self.labels, self.groups))
+        for source, labels, groups in places:
             with suppress(InputError):
-                found = Inputs(self._model, source, "train", limit, skip_corrupt=True, labels=labels)
+                found = Inputs(self._model, source, "train", limit, True, labels=labels, groups=groups)
                 if found.samples.labelled or not labelled:
                     return found
         return None
@@ -230,6 +173,9 @@ class Inputs:
         readable, places = self._whole.without(skipped), self._sample()
         self.samples = readable.subset(places[places < len(readable)])
 
-    def _sample(self) -> np.ndarray:
-        # NumPy keeps raw bits stable across versions but not shuffles, and certificates refer to this sample.
-        return np.random.PCG64(0).random_raw(len(self._whole)).argsort()[: self.limit]
+    def _sample(self, groups: np.ndarray | None = None) -> np.ndarray:
+        order = seeded_order(len(self._whole))
+        if groups is not None:  # a sample of images would favour the large groups
+            numbers, places = np.unique(groups[order], return_inverse=True)
+            order = order[seeded_order(len(numbers))[places].argsort(kind="stable")]
+        return order[: self.limit]

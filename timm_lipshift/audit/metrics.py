@@ -1,4 +1,4 @@
-"""Clean accuracy and verified robust accuracy (VRA). Every proven VRA is counted here."""
+"""Measure clean accuracy and verified robust accuracy (VRA) on images in memory."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -6,156 +6,99 @@ from itertools import repeat
 from typing import Any
 
 import torch
-from scipy.special import betaincinv
 from torch import Tensor
 
 from ..data import ImageSet
 from ..errors import InputError
-from ..models import CertifiedModel
-from ..models.base import DEFAULT_EPS, as_eps
-from ..models.pixels import converted
+from ..proof import DEFAULT_EPS, Certifiable, ProvenPass, as_eps
+from ..proof.devices import converted
 from ..proof.inference import strict_inference
-from .inputs import map_between
-from .records import AtRadius, CertificateFile, ImageRecord, Summary, counted_radius
+from .image_map import map_between
+from .records import counted_radius
+from .tally import Tally
 
+_PLAIN_KEYS = ("images", "eps", "lipschitz", "clean", "vra", "top_k", "top_k_clean", "top_k_vra")
 _VALUES_PER_BATCH = 1000 * 32 * 32
 
 
-def is_verified(correct: Any, radius: Any, eps: float) -> Any:
-    """Say if an image counts towards VRA. It takes one image's values, or arrays or tensors of many."""
-    return correct & (radius > eps)
-
-
-def vra(correct: Any, radii: Any, eps: float) -> float:
-    """Give the share of images, in arrays or tensors, that are correct and have a radius above `eps`."""
-    return int(is_verified(correct, radii, eps).sum()) / len(radii)
-
-
 def evaluate(
-    model: CertifiedModel,
+    model: Certifiable,
     images: ImageSet,
     eps: float = DEFAULT_EPS,
     sizes: Sequence[Sequence[int]] | None = None,
+    top_k: int | None = None,
 ) -> dict[str, Any]:
     """Give `images`, `eps`, the proven `lipschitz`, and the shares `clean` and `vra` (correct and certified).
 
-    Labels are taken as the model's class indices. Memory does not grow with the number of images.
-    Given the `sizes` (channels, height, width) that the images had in their files, the radius must be above
-    `eps` in those pixels too.
+    Labels are taken as the model's class indices. Given the `sizes` (channels, height, width) that the images
+    had in their files, the radius must be above `eps` in those pixels too.
+
+    With `top_k`, it also gives `top_k_clean` and `top_k_vra`: the shares of images in which fewer than k
+    classes reach the true one, and can reach it within `eps`.
     """
+    figures = measure(model, images, eps, sizes, top_k)
+    return {key: value for key, value in figures.items() if key in _PLAIN_KEYS}
+
+
+def measure(
+    model: Certifiable,
+    images: ImageSet,
+    eps: float = DEFAULT_EPS,
+    sizes: Sequence[Sequence[int]] | None = None,
+    top_k: int | None = None,
+) -> dict[str, Any]:
+    """Give what `evaluate` does, with intervals that count the images' groups, and each class's `recall`."""
     if not len(images):
         raise InputError("There are no images to evaluate")
-    size, limit = tuple(images.images.shape[1:]), as_eps(eps)
-    correct = verified = 0
+    check_top_k(top_k, model.num_classes)
+    size, tally = tuple(images.images.shape[1:]), Tally([as_eps(eps)], images.classes, top_k)
     maps = (map_between(tuple(original), size) for original in sizes or repeat(size))
+    groups = repeat(None) if images.groups is None else iter(images.groups.tolist())
     for pixels, labels in _batches(model, images):
-        certificate = model.certify(pixels, eps)
-        for right, radius in zip(
-            certificate.label.cpu().eq(labels).tolist(), certificate.radius.tolist(), strict=True
-        ):
-            correct += right
-            verified += is_verified(right, counted_radius(radius, next(maps).original_radius(radius)), limit)
-    return {
-        "images": len(images),
-        "eps": eps,
-        "lipschitz": model.lipschitz_constant(images.images.shape[1:]),
-        "clean": correct / len(images),
-        "vra": verified / len(images),
-    }
+        proven, truth = model.proven_pass(pixels), labels.cpu()
+        wide = top_k_radii(proven, truth, top_k) if top_k else proven.radius
+        columns = (column.tolist() for column in (truth, proven.label == truth, proven.radius, wide))
+        for true_label, correct, *radii in zip(*columns, strict=True):
+            image_map = next(maps)
+            radius, top_k_radius = (counted_radius(one, image_map.original_radius(one)) for one in radii)
+            tally.add(true_label, correct, radius, next(groups), top_k_radius)
+    figures = tally.summary().model_dump(exclude={"certified", "other_radii"})
+    figures = {key: value for key, value in figures.items() if top_k or not key.startswith("top_k")}
+    return {**figures, "eps": eps, "lipschitz": model.lipschitz_constant(size)}
 
 
-def predict(model: CertifiedModel, images: ImageSet) -> Tensor:
+def check_top_k(top_k: int | None, classes: int) -> None:
+    if top_k is not None and not (type(top_k) is int and 0 < top_k < classes):
+        raise InputError(
+            f"For top-k accuracy, k must be a whole number from 1 to {classes - 1}, since the model has "
+            f"{classes} classes; got {top_k!r}"
+        )
+
+
+def top_k_radii(proven: ProvenPass, labels: Tensor, top_k: int) -> Tensor:
+    """Give the radius within which fewer than `top_k` classes can reach each image's true one."""
+    return proven.pair_radii(labels).kthvalue(top_k, 1).values
+
+
+def predict(model: Certifiable, images: ImageSet) -> Tensor:
     """Give the logits at inference, on the CPU."""
     return torch.cat([logits for logits, _ in predictions(model, images)])
 
 
-def predictions(model: CertifiedModel, images: ImageSet) -> Iterator[tuple[Tensor, Tensor]]:
+def predictions(model: Certifiable, images: ImageSet) -> Iterator[tuple[Tensor, Tensor]]:
     """Yield each batch's logits at inference, on the CPU, and its labels."""
     like = next(model.parameters())
     for pixels, labels in _batches(model, images):
         with strict_inference(model, like.device):
-            logits = model(converted(pixels, like) / 255).cpu()
+            logits = model.class_logits(model(converted(pixels, like) / 255)).cpu()
         yield logits, labels
 
 
-def batch_size_for(model: CertifiedModel, sides: Sequence[int]) -> int:
+def batch_size_for(model: Certifiable, sides: Sequence[int]) -> int:
     """Each image takes memory for its pixels, and for its margin against every class."""
     return max(1, _VALUES_PER_BATCH // max(math.prod(sides), model.num_classes))
 
 
-def _batches(model: CertifiedModel, images: ImageSet) -> Iterator[tuple[Tensor, Tensor]]:
+def _batches(model: Certifiable, images: ImageSet) -> Iterator[tuple[Tensor, Tensor]]:
     count = batch_size_for(model, images.images.shape[2:])
     return zip(images.images.split(count), images.labels.split(count), strict=True)
-
-
-# Count a stream of certified images into accuracies with confidence intervals.
-
-
-class Tally:
-    """The first of `radii` is the main one."""
-
-    def __init__(self, radii: Sequence[float], original_pixels: bool | None = False) -> None:
-        self.original_pixels = original_pixels
-        self.radii = [float(eps) for eps in radii]
-        self.images = self.correct = 0
-        self.labelled = True
-        self.certified, self.verified = [0] * len(radii), [0] * len(radii)
-
-    def add(self, image: ImageRecord) -> None:
-        correct = image.label is not None and image.label == image.true_label
-        self.images += 1
-        self.correct += correct
-        self.labelled &= image.true_label is not None
-        radius = image.radius_in(self.original_pixels)
-        for index, eps in enumerate(self.radii):
-            self.certified[index] += radius > eps
-            self.verified[index] += is_verified(correct, radius, eps)
-
-    def summary(self) -> Summary:
-        main, *others = (
-            AtRadius(
-                eps=eps,
-                certified=certified / self.images,
-                vra=self._share(verified),
-                vra_interval=self._interval(verified),
-            )
-            for eps, certified, verified in zip(self.radii, self.certified, self.verified, strict=True)
-        )
-        return Summary(
-            **main.model_dump(),
-            images=self.images,
-            clean=self._share(self.correct),
-            clean_interval=self._interval(self.correct),
-            other_radii=others,
-        )
-
-    def _share(self, count: int) -> float | None:
-        return count / self.images if self.labelled else None
-
-    def _interval(self, count: int) -> list[float] | None:
-        return confidence_interval(count, self.images) if self.labelled else None
-
-
-def is_weaker_in_its_file(image: ImageRecord, radii: Sequence[float]) -> bool:
-    """Enlarging an image, or repeating its grey, lengthens every change to it."""
-    return any(image.original_radius <= eps < image.radius for eps in radii)
-
-
-def count_weaker_in_their_files(certificate: CertificateFile) -> int:
-    """Count what a stored certificate that compares only the resized radius with `eps` overstates."""
-    radii = [row.eps for row in certificate.summary.all_radii() if not certificate.threat_model.eps_in]
-    return sum(is_weaker_in_its_file(image, radii) for image in certificate.results)
-
-
-def resize_caveat(count: int) -> str:
-    return (
-        f"{count:,} image(s) are certified only as the model sees them, enlarged or in colour. "
-        "In their files' own pixels the radius (original_radius) is not above eps"
-    )
-
-
-def confidence_interval(count: int, total: int) -> list[float]:
-    """Give the Clopper-Pearson interval, at 95%, of a share."""
-    low = betaincinv(count, total - count + 1, 0.025) if count else 0
-    high = betaincinv(count + 1, total - count, 0.975) if count < total else 1
-    return [float(low), float(high)]

@@ -9,7 +9,7 @@ import torch
 from pydantic import model_validator
 from torch import Tensor, nn
 
-from .inputs import ImageMap
+from .image_map import ImageMap
 from .records import Record
 
 FEWEST_IMAGES = 12

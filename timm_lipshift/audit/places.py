@@ -4,8 +4,7 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from ..data.readers import NAMES
-from ..data.readers.listing import LabelChoice
+from ..data import NAMES, LabelChoice
 
 _FOLDER = "local-dir:"
 

@@ -14,16 +14,18 @@ from torch import Tensor
 from ..data.decoding import Original, is_one_image, read_original
 from ..data.pixels import Scale
 from ..errors import InputError
-from ..models import CertifiedModel, class_names, weights_digest
+from ..models import class_names, weights_digest
 from ..models.value_range import ValueRange
+from ..proof import Certifiable
 from .certification import claimed_radius, private_model
+from .coverage import likeliest_first
 from .figures import allowance_text
-from .inputs import ImageMap, float32_allowance, map_between
+from .image_map import ImageMap, float32_allowance, map_between
 from .metrics import batch_size_for
 from .policy import Policy
 from .records import counted_radius
 from .results import default_eps, run_of
-from .rules import stored_abstention
+from .rules import stored_rules
 
 
 class Answer(NamedTuple):
@@ -42,6 +44,8 @@ class Answer(NamedTuple):
     """The image's own channels, height and width."""
     value_range: ValueRange | None
     """The measured values that pixels of 0 and 1 stand for."""
+    candidates: tuple[str, ...] | None = None
+    """The classes that it may be, likeliest first. None without a rule from `calibrate --coverage`."""
 
     @property
     def allows(self) -> str:
@@ -53,6 +57,7 @@ class Predictor:
     """Load and prove a model once, then answer as `lipshift certify` does, from any number of threads.
 
     It abstains by the rule that `lipshift calibrate` stored or, without one, wherever it cannot certify.
+    `classes` holds the names, by label.
 
     Args:
         model: A run's folder, an export, a timm name, `hf-hub:REPO`, or a model, which is copied.
@@ -63,7 +68,7 @@ class Predictor:
 
     def __init__(
         self,
-        model: str | Path | CertifiedModel,
+        model: str | Path | Certifiable,
         eps: float | None = None,
         original_pixels: bool = False,
         exact: bool = True,
@@ -72,11 +77,13 @@ class Predictor:
             raise InputError(f"eps must be a finite number, zero or more, such as 36 / 255; got {eps!r}")
         self.model, source = private_model(model)
         self.classes, self.size = class_names(self.model), (self.model.in_chans, *self.model.img_size)
-        self.abstention = rule = stored_abstention(source, self.model)
+        self.rules = stored_rules(source, self.model)
+        self.abstention, self.coverage = self.rules
         if eps is None:
+            rule = self.abstention or self.coverage
             eps = rule.eps if rule else default_eps(run_of(source, weights_digest(self.model)))
         self.eps, self.original_pixels, self.exact = float(eps), original_pixels, exact
-        self.policy = Policy(self.size, self.eps, original_pixels, rule)
+        self.policy = Policy(self.size, self.eps, original_pixels, self.rules)
         self.model.certify(torch.zeros(self.size), exact=exact)  # so that a refusal comes now
 
     @overload
@@ -103,21 +110,26 @@ class Predictor:
         return image_map, image_map(pixels)
 
     def _answer_batch(self, maps: list[ImageMap], pixels: Tensor) -> Iterator[Answer]:
-        labels, proven, _ = self.model.certify(pixels, exact=self.exact)
+        proven = self.model.proven_pass(pixels, exact=self.exact)
         allowance = 0.0 if self.exact else float32_allowance(self.size)
-        radii = [claimed_radius(radius - allowance) for radius in proven.tolist()]
+        radii = [claimed_radius(radius - allowance) for radius in proven.radius.tolist()]
         original_radii = list(map(ImageMap.original_radius, maps, radii))
-        decision = self.policy(pixels, *proven.new_tensor([radii, original_radii]))
-        for index, label in enumerate(labels.tolist()):
+        logits = proven.logits
+        abstained, unfamiliar, listed = self.policy(
+            pixels, logits, *logits.new_tensor([radii, original_radii])
+        )
+        for index, label in enumerate(proven.label.tolist()):
             radius, original_radius = radii[index], original_radii[index]
+            names = None if listed is None else likeliest_first(listed[index], logits[index], self.classes)
             yield Answer(
                 name=self.classes[label] if radius else None,
                 label=label if radius else None,
                 radius=radius,
                 original_radius=original_radius,
                 certified=counted_radius(radius, original_radius, self.original_pixels) > self.eps,
-                abstained=bool(decision.abstained[index]),
-                unfamiliar=bool(decision.unfamiliar[index]),
+                abstained=bool(abstained[index]),
+                unfamiliar=bool(unfamiliar[index]),
                 size=maps[index].original,
                 value_range=self.model.value_range,
+                candidates=names,
             )

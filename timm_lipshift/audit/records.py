@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError
 from torch import Tensor
 
+from ..data.loading import LOPSIDED_RATIO
 from ..errors import InputError
 from ..models.value_range import ValueRange, range_text, unit_text
 from .places import Places
@@ -94,6 +95,14 @@ class ImageRecord(Record):
     radius: float
     original_radius: float
     certified: bool
+    group: Annotated[int, Field(ge=0, lt=2**53)] | None = None
+    """Images with one number show one part or patient, or are copies. None stands alone."""
+    top_k_radius: float | None = None
+    """Within it fewer than k classes can reach the true one. It is in the pixels that `eps` is about."""
+
+    @property
+    def correct(self) -> bool:
+        return self.label is not None and self.label == self.true_label
 
     def radius_in(self, original_pixels: bool | None) -> float:
         return counted_radius(self.radius, self.original_radius, original_pixels)
@@ -107,6 +116,8 @@ class DataRecord(Record):
     skipped: list[str]
     sha256: str
     labels: str | None = None
+    groups: str | None = None
+    """The `groups` option. A file without it has the cut of the release that wrote it."""
     seen: Annotated[int, Field(ge=0)] = 0
     """So many images were left out because the model saw them in training."""
 
@@ -116,17 +127,51 @@ class DataRecord(Record):
         )
 
 
+class ClassRecall(Record):
+    """The shares of one class's images that are classified correctly, and also certified."""
+
+    name: str
+    images: Annotated[int, Field(ge=1)]
+    group_count: int | None
+    clean: float
+    clean_interval: Interval
+    vra: float
+    vra_interval: Interval
+
+
+class Recall(Record):
+    """Each class that has images, and their means, at the main radius."""
+
+    clean: float
+    vra: float
+    classes: Annotated[list[ClassRecall], Field(min_length=1)]
+
+    @property
+    def is_lopsided(self) -> bool:
+        """If so, an accuracy over all images can hide that the rare classes are missed."""
+        counts = [row.images for row in self.classes]
+        return max(counts) >= LOPSIDED_RATIO * min(counts)
+
+
 class AtRadius(Record):
     eps: Annotated[float, Field(ge=0)]
     certified: float
     vra: float | None
     vra_interval: Interval | None
+    top_k_vra: float | None = None
+    top_k_vra_interval: Interval | None = None
 
 
 class Summary(AtRadius):
     images: int
+    group_count: int | None = None
+    """None where every image stands alone."""
     clean: float | None
     clean_interval: Interval | None
+    recall: Recall | None = None
+    top_k: int | None = None
+    top_k_clean: float | None = None
+    top_k_clean_interval: Interval | None = None
     other_radii: list[AtRadius]
 
     def all_radii(self) -> list[AtRadius]:
@@ -141,6 +186,8 @@ class Header(Record):
     versions: dict[str, str]
     threat_model: ThreatModel
     model: ModelRecord
+    trusted_rules: list[str] | None = None
+    """Users' own rules and layers, whose bounds the proof takes on trust. Earlier files do not say."""
     lipschitz: float
     layers: list[LayerRecord]
 

@@ -6,11 +6,10 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from ..data.readers import NAMES
-from ..data.readers.listing import UNSPLIT
-from ..data.splits import HELD_OUT
+from ..data import HELD_OUT, NAMES, UNSPLIT
 from ..errors import InputError
-from ..models.base import DEFAULT_EPS
+from ..proof import DEFAULT_EPS
+from .records import Recall
 
 Count = Annotated[int, Field(ge=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -45,6 +44,9 @@ class RunResults(BaseModel):
     weights_sha256: str | None = None
     data_path: str | None = None
     labels: str | None = None
+    groups: str | None = None
+    group_count: Count | None = None
+    recall: Recall | None = None
     fine_tuned_from: dict[str, Any] | None = None
     teacher: Teaching | None = None
 

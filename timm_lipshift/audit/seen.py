@@ -8,8 +8,9 @@ import numpy as np
 
 from ..data.fingerprints import fingerprint
 from ..errors import InputError
-from ..models import CertifiedModel, weights_digest
+from ..models import weights_digest
 from ..models.identity import folder_of
+from ..proof import Certifiable
 
 SEEN_FILE = "seen-images.npz"
 
@@ -51,7 +52,7 @@ class Seen:
             ) from None
 
 
-def seen_by(model: CertifiedModel) -> Seen | None:
+def seen_by(model: Certifiable) -> Seen | None:
     """Give the fingerprints in the folder that a model was loaded from, if there are any."""
     folder = folder_of(model)
     if folder is None or not (folder / SEEN_FILE).is_file():
@@ -71,8 +72,9 @@ def unchecked_text(seen: Seen | None) -> str:
     return ""
 
 
-def left_out_text(count: int) -> str:
-    return f"Left out {count:,} image(s) that the model saw in training" if count else ""
+def left_out_text(count: int, with_groups: bool = False) -> str:
+    also = ", or that share a group with one" if with_groups else ""
+    return f"Left out {count:,} image(s) that the model saw in training{also}" if count else ""
 
 
 def included_text(count: int) -> str:

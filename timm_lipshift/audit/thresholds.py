@@ -9,8 +9,9 @@ from scipy.special import betaincinv
 
 from ..errors import CheckFailedError
 from .figures import share_text
-from .metrics import confidence_interval
+from .intervals import confidence_interval, group_numbers, one_from_each
 from .policy import abstains
+from .records import ImageRecord
 
 CONFIDENCE = 0.95
 _SHARES = (0.95, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1, 0.05)
@@ -46,6 +47,11 @@ class ThresholdRow(NamedTuple):
     def guaranteed(self) -> float:
         """A lower limit on the accuracy of future answers. With `CONFIDENCE`, all rows' hold at once."""
         return float(betaincinv(self.right, self.answered - self.right + 1, _RISK)) if self.right else 0.0
+
+
+def independent(images: Sequence[ImageRecord]) -> list[int]:
+    """Give the places of the images that a guarantee may count: one from each group."""
+    return one_from_each(group_numbers([image.group for image in images])).tolist()
 
 
 def threshold_table(radii: Sequence[float], right: Sequence[bool], eps: float) -> list[ThresholdRow]:

@@ -6,16 +6,22 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from ..data import EARLIER_CUT, examples
 from ..data.readers.files import name_from
-from ..data.readers.listing import examples
 from ..errors import CertificationError, CheckFailedError, InputError
 from ..layers.conv import CENTRE_TAP
-from ..models import CertifiedModel, open_model, weights_digest
+from ..models import open_model, weights_digest
 from ..models.shipped import renamed
+from ..proof import Certifiable
 from .certification import ABSOLUTE_SLACK, RELATIVE_SLACK, Certification, hashed_part, layer_shares
-from .inputs import Inputs, map_between
-from .metrics import Tally
+from .image_map import map_between
+from .inputs import Inputs
+from .intervals import group_numbers
 from .records import IN_MEMORY, CertificateFile, DataRecord, Header, ImageRecord, read_certificate
+from .summary import trust_text
+from .tally import Tally
 
 # Release 0.1.0 bounded a kernel with one tap as it does any other. Its claims are weaker, and still true.
 _SUPERSEDED = {(method, CENTRE_TAP) for method in ("banded", "frequency", "zero")}
@@ -23,19 +29,24 @@ _SUPERSEDED = {(method, CENTRE_TAP) for method in ("banded", "frequency", "zero"
 
 def verify(
     path: str | Path,
-    model: str | Path | CertifiedModel | None = None,
+    model: str | Path | Certifiable | None = None,
     data: str | Path | None = None,
     labels: str | None = None,
+    groups: str | None = None,
 ) -> CertificateFile:
     """Give a file's content once all of it is proven here, else raise `CheckFailedError` with the cause.
 
     The file is trusted only to say what to look at. No claim stronger than this machine's proof passes.
     """
-    return verify_with_notes(path, model, data, labels)[0]
+    return verify_with_notes(path, model, data, labels, groups)[0]
 
 
 def verify_with_notes(
-    path: str | Path, model: str | Path | CertifiedModel | None, data: str | Path | None, labels: str | None
+    path: str | Path,
+    model: str | Path | Certifiable | None,
+    data: str | Path | None,
+    labels: str | None,
+    groups: str | None,
 ) -> tuple[CertificateFile, list[str]]:
     """Also give sentences on the images that the certificate leaves out, and on any that flatter it."""
     claimed = read_certificate(path)
@@ -49,7 +60,10 @@ def verify_with_notes(
             skip_corrupt=True,  # so that a damaged image counts as a changed one
             slack=False,
             labels=labels or claimed.data.labels,
-            unseen=False,
+            groups=groups or claimed.data.groups or EARLIER_CUT,
+            top_k=claimed.summary.top_k,
+            original_pixels=bool(claimed.threat_model.original_pixels),
+            keep_seen=True,
         )
     except CertificationError as error:
         raise CheckFailedError(
@@ -62,6 +76,8 @@ def verify_with_notes(
         if not (remedy := actual.inputs.samples.other_readings):
             raise
         raise CheckFailedError(f"{error}. {remedy}") from None
+    if claimed.trusted_rules is None:
+        notes.append(trust_text(actual.header.trusted_rules))
     return claimed, [note for note in notes if note]
 
 
@@ -74,7 +90,8 @@ def _check_results(claimed: CertificateFile, actual: Certification, radii: list[
         raise CheckFailedError(f"The data's skipped files, limit and seen do not fit whole={data.whole}")
     notes = _choose_as_certified(inputs, data, listed, skipped)
 
-    tally, digest = Tally(radii, original_pixels), hashlib.sha256()
+    tally, digest = Tally(radii, claimed.model.classes, claimed.summary.top_k), hashlib.sha256()
+    groups = []
     may_be_weaker = _has_superseded_bound(claimed, actual.header)
     for name, claim, image in zip_longest(names, claimed.results, actual):
         if image and image.name not in listed:
@@ -89,14 +106,28 @@ def _check_results(claimed: CertificateFile, actual: Certification, radii: list[
         _check_image(claim, image, inputs.size, may_be_weaker)
         certified = claim.radius_in(original_pixels) > radii[0]
         _require_same(f"The `certified` flag of image {image.name!r}", claim.certified, certified)
-        tally.add(claim)
+        groups.append((claim.group, image.group))
+        tally.add_image(claim, original_pixels)
         digest.update(hashed_part(claim))
     for name in inputs.samples.skipped:
         raise CheckFailedError(f"The data's skipped files do not include {name!r}, which cannot be read")
     _require_same("The data's split", data.split, inputs.samples.split)
     _require_same("The data's sha256", data.sha256, digest.hexdigest())
-    _require_same("The summary's", claimed.summary.model_dump(), tally.summary().model_dump())
-    return [*notes, inputs.caveat()]
+    _check_groups(names, groups)
+    unstated = set() if claimed.summary.recall else {"recall"}  # earlier files have none
+    summaries = (summary.model_dump(exclude=unstated) for summary in (claimed.summary, tally.summary()))
+    _require_same("The summary's", *summaries)
+    return [*notes, inputs.samples.groups_from, inputs.caveat()]
+
+
+def _check_groups(names: list[str], pairs: list[tuple[int | None, int | None]]) -> None:
+    """Intervals count groups. Their numbers may differ, but not which images they join."""
+    firsts = []
+    for groups in zip(*pairs, strict=True):
+        _, first, places = np.unique(group_numbers(groups), return_index=True, return_inverse=True)
+        firsts.append(first[places])
+    for place in np.flatnonzero(firsts[0] != firsts[1]):
+        raise CheckFailedError(f"The group of image {names[place]!r} is not the one that the data gives it")
 
 
 def _choose_as_certified(inputs: Inputs, data: DataRecord, listed: set[str], skipped: set[str]) -> list[str]:
@@ -149,6 +180,8 @@ def _check_header(claimed: Header, actual: Header) -> None:
             f"and those of {actual.model.source} have {actual.model.sha256!r}"
         )
     _require_same("The model's", *(part.model.model_dump(exclude={"source"}) for part in (claimed, actual)))
+    if claimed.trusted_rules is not None:
+        _require_same("The list of trusted rules", claimed.trusted_rules, actual.trusted_rules)
     _require_same("The value range", claimed.threat_model.value_range, actual.threat_model.value_range)
     # Each image's flag, and the summary, are checked under the file's own `eps_in`.
     threats = (part.threat_model.model_dump(exclude={"eps_in"}) for part in (claimed, actual))
@@ -191,6 +224,7 @@ def _check_image(
     for what, claimed, proven, slack in (
         ("radius", claim.radius, image.radius, ABSOLUTE_SLACK),
         ("original radius", claim.original_radius, image.original_radius, ABSOLUTE_SLACK * max(scale, 1)),
+        ("top-k radius", claim.top_k_radius or 0, image.top_k_radius or 0, ABSOLUTE_SLACK * max(scale, 1)),
     ):
         least = 0 if may_be_weaker else max(0, proven * (1 - 2 * RELATIVE_SLACK) - 2 * slack)
         if not least <= claimed <= proven:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 from ..errors import InputError
@@ -12,6 +12,7 @@ from .places import Places
 from .records import KIND, ImageRecord, Record
 
 _COLUMNS = ("name", "label", "class", "radius", "original_radius", "certified", "true_class", "correct")
+_EXTRA_COLUMNS = ("group", "top_k_radius", "abstained", "candidates")
 _OPENINGS = {".json": f'{{\n"kind": "{KIND}"', ".csv": csv_opening(_COLUMNS)}
 _OPENING_LINES = 10  # either kind of file names its weights within these
 
@@ -53,7 +54,11 @@ def _json_parts(certification: Certification, images: Iterable[ImageRecord], pla
     header = certification.header.model_copy(update={"model": certification.header.model.moved(places)})
     yield f'{{\n{_members(header)},\n"results": ['
     for index, image in enumerate(images):
-        yield ("," if index else "") + "\n" + json.dumps(vars(image))
+        yield (
+            ("," if index else "")
+            + "\n"
+            + json.dumps({key: getattr(image, key) for key in ImageRecord.model_fields})
+        )
     footer = certification.footer()
     footer.data = footer.data.moved(places)
     yield f"\n],\n{_members(footer)}\n}}\n"
@@ -69,11 +74,17 @@ def _write_table(path: Path, certification: Certification, images: Iterable[Imag
     constants: dict[str, object] = dict(
         zip(("value_at_0", "value_at_1"), header.threat_model.value_range or (), strict=False)
     )
+    if header.trusted_rules:
+        constants["trusted_rules"] = "; ".join(header.trusted_rules)
     constants["weights_sha256"] = header.model.sha256
+    stream = iter(images)
+    first = next(stream)
+    extras = [key for key in _EXTRA_COLUMNS if getattr(first, key, None) is not None]
 
     def row(image: ImageRecord) -> list[object]:
         correct = None if image.true_label is None else image.label == image.true_label
         answer = [image.label, names.get(image.label), image.radius, image.original_radius, image.certified]
-        return [image.name, *answer, names.get(image.true_label), correct, *constants.values()]
+        more = ("; ".join(cell) if isinstance(cell, tuple) else cell for cell in map(vars(image).get, extras))
+        return [image.name, *answer, names.get(image.true_label), correct, *more, *constants.values()]
 
-    write_csv(path, [*_COLUMNS, *constants], map(row, images))
+    write_csv(path, [*_COLUMNS, *extras, *constants], map(row, chain([first], stream)))

@@ -7,8 +7,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
-from ..audit.attack import best_device
 from ..errors import CheckFailedError
+from ..utils.device import best_device
 from .machine import check_device, check_versions
 from .runs import RECIPES, ShortRun
 from .shipped import ShippedModel

@@ -8,8 +8,8 @@ import torch
 from packaging.version import Version
 
 from .. import __version__
-from ..audit.attack import asks_for_cpu
 from ..errors import CheckFailedError
+from ..utils.device import asks_for_cpu
 from ..utils.requirements import installed_version, requirements
 
 _SHOWN_PACKAGES = ("torch", "timm", "accelerate", "huggingface-hub")

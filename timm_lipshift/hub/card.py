@@ -10,7 +10,7 @@ import yaml
 from huggingface_hub import EvalResult, ModelCardData
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from ..audit.figures import bound_text, share_text
+from ..audit.figures import bound_text, interval_text, share_text
 from ..models.registry import is_users
 from ..models.value_range import unit_text
 from .licences import licence_metadata
@@ -30,6 +30,7 @@ def render_card(record: CardRecord, repo: str | None = None) -> str:
         "text": text,
         "bound": bound_text,
         "percent": share_text,
+        "interval": interval_text,
         "radius": _radius,
         "unit": unit_text,
         "duration": _duration,
@@ -57,6 +58,12 @@ def _metadata(record: CardRecord, title: str) -> ModelCardData:
     if accuracy := record.accuracy:
         metrics = [("accuracy", "Clean accuracy", accuracy.clean)]
         metrics += [("vra", f"Proven VRA at l2 {_radius(at.eps)}", at.vra) for at in accuracy.certified]
+        if recall := accuracy.recall:
+            certified = f"Mean certified recall at l2 {_radius(accuracy.certified[0].eps)}"
+            metrics[:0] = [
+                ("recall", "Mean recall", recall.clean),
+                ("certified_recall", certified, recall.vra),
+            ]
         results = [
             EvalResult(
                 task_type="image-classification",

@@ -17,14 +17,15 @@ from timm.models import resolve_pretrained_cfg
 from timm.models._hub import save_for_hf
 from torch import nn
 
-from ..audit.rules import CONFIG_KEY, Abstention, stored_abstention
+from ..audit.rules import Abstention, Coverage, Rules, stored_rules
 from ..audit.seen import SEEN_FILE, Seen, seen_by
 from ..errors import InputError
 from ..models import CertifiedModel, class_names, weights_digest
 from ..models.builder import MODEL_FORMAT, default_cfg, fit_pretrained_cfg
 from ..models.identity import architecture_of, as_loaded, source_of
-from ..models.registry import is_ours, is_users, sketch_of
+from ..models.registry import empty_model, is_ours, is_users
 from ..models.value_range import as_value_range
+from ..proof import Certifiable
 from ..utils.atomic import atomic_folder, atomic_write, is_unfinished
 
 _log = logging.getLogger(__name__)
@@ -55,21 +56,20 @@ _USERS_CFG = {
 
 
 def export_model(
-    model: CertifiedModel,
+    model: Certifiable,
     folder: str | Path,
     classes: Sequence[str] | None = None,
     *,
-    rule: Abstention | None = None,
+    rules: Rules | None = None,
     seen: Seen | None = None,
 ) -> None:
     """Write a model that timm knows so that `local-dir:FOLDER` loads it. No bound is stored.
 
-    A loaded model keeps its class names and its rule for abstaining while its weights are unchanged, since
-    training may outdate both. It always keeps the fingerprints of the images that it saw. `classes`, `rule`
+    A loaded model keeps its class names and its calibrated rules while its weights are unchanged, since
+    training may outdate them. It always keeps the fingerprints of the images that it saw. `classes`, `rules`
     and `seen` take their place. The folder appears whole, and replaces only an export of this package.
     """
-    architecture = architecture_of(model) if isinstance(model, CertifiedModel) else None
-    if architecture is None:
+    if not isinstance(model, CertifiedModel) or not (architecture := architecture_of(model)):
         raise InputError(f"timm cannot build a {type(model).__name__} again. {_ALTERNATIVE}")
     if classes is not None and len(classes) != model.num_classes:
         raise InputError(f"The model has {model.num_classes} classes, but {len(classes)} names were given")
@@ -103,8 +103,7 @@ def export_model(
         if model.value_range is not None:
             config["model_args"]["value_range"] = as_value_range(model.value_range)
         plain.pretrained_cfg["label_names"] = classes
-        if rule := rule or _lasting_rule(plain, source_of(model), f"local-dir:{folder}"):
-            config[CONFIG_KEY] = rule.model_dump()
+        config |= _lasting_rules(plain, f"local-dir:{folder}", source_of(model)) | (rules or Rules()).dump()
         write_config(draft, config)
         if seen:
             seen.write(draft / SEEN_FILE, weights_digest(plain))
@@ -139,18 +138,18 @@ def _lasting_names(model: CertifiedModel) -> Sequence[str] | None:
     return None
 
 
-def _lasting_rule(exported: CertifiedModel, *sources: str | None) -> Abstention | None:
-    """Give the first stored rule that was chosen for this very model."""
+def _lasting_rules(exported: CertifiedModel, *sources: str | None) -> dict[str, Any]:
+    """Give the stored rules that were chosen for this very model. A later source's come first."""
+    found: dict[str, Any] = {}
     for source in filter(None, sources):
         with suppress(OSError, ValueError):
-            if rule := stored_abstention(source, exported):
-                return rule
-    return None
+            found |= stored_rules(source, exported, on_error=lambda _: None).dump()
+    return found
 
 
 def _check_rebuilds(model: CertifiedModel, architecture: str, folder: Path) -> None:
     """A config holds only arguments, so a layer that was changed by hand would load as it was before."""
-    rebuilt = sketch_of(f"local-dir:{folder}", architecture)
+    rebuilt = empty_model(f"local-dir:{folder}", architecture)
     if as_value_range(rebuilt.value_range) != as_value_range(model.value_range):
         raise InputError(
             f"The export would lose its value_range: {architecture} must take and keep that argument"
@@ -182,7 +181,16 @@ def _layout(model: nn.Module) -> Iterator[tuple[str, object]]:
 
 def store_abstention(folder: str | Path, rule: Abstention) -> None:
     """Keep a rule with the exported model that it was chosen for, in place of any earlier one."""
-    config = {**read_config(folder), CONFIG_KEY: rule.model_dump()}
+    store_rules(folder, Rules(abstention=rule))
+
+
+def store_coverage(folder: str | Path, rule: Coverage) -> None:
+    """Do the same for a rule that lists candidates."""
+    store_rules(folder, Rules(coverage=rule))
+
+
+def store_rules(folder: str | Path, rules: Rules) -> None:
+    config = read_config(folder) | rules.dump()
     with atomic_write(Path(folder, CONFIG_FILE)) as draft:
         write_config(draft.parent, config)
 

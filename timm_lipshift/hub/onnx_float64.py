@@ -25,10 +25,16 @@ _OPSET = 18
 _ERF_TERMS, _ERF_EDGE = 24, 6.0  # beyond the edge, erf rounds to 1
 
 
-def exported(module: nn.Module, example: Tensor, input_name: str, output_names: list[str]) -> ir.Model:
-    """Give the module's graph for any size of batch."""
+def exported(
+    module: nn.Module,
+    example: Tensor,
+    input_name: str,
+    output_names: list[str],
+    free_axes: Sequence[str] = (),
+) -> ir.Model:
+    """Give the module's graph for any size of batch, and of the `free_axes` that follow it."""
     # torch 2.9 tells a batch of one by its strides, which the ONNX graph does not have.
-    shapes = ({0: torch.export.Dim("batch", min=2)},)
+    shapes = ({axis: torch.export.Dim(name, min=2) for axis, name in enumerate(("batch", *free_axes))},)
     with torch.fx.experimental._config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
         program = torch.export.export(module, (example,), dynamic_shapes=shapes, strict=False)
         program = program.run_decompositions({**torch.export.default_decompositions(), **_rewrites()})

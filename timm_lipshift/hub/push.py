@@ -12,13 +12,13 @@ from huggingface_hub.utils import validate_repo_id
 from safetensors.torch import load_file
 
 from .. import __version__
-from ..audit.rules import stored_abstention
+from ..audit.rules import stored_rules
 from ..audit.seen import SEEN_FILE
 from ..errors import CheckFailedError, InputError
 from ..models import CertifiedModel, class_names, open_model, timm_name, weights_digest
 from ..models.shipped import SHIPPED
 from .card import render_card
-from .export import WEIGHTS_FILE, export_model, read_config, store_abstention, write_config
+from .export import WEIGHTS_FILE, export_model, read_config, store_rules, write_config
 from .records import CardRecord, describe, open_packaged, read_record, shipped_name, with_run
 
 EXPANDED_FILE = "expanded.safetensors"
@@ -88,8 +88,8 @@ def stage(source: str | Path, folder: Path) -> CardRecord:
     (folder / SEEN_FILE).unlink(missing_ok=True)  # it would tell anyone whether an image was trained on
     if shipped:
         _use_packaged_file(SHIPPED[shipped].path, folder)
-    elif rule := stored_abstention(timm_name(source), model):
-        store_abstention(folder, rule)
+    else:
+        store_rules(folder, stored_rules(timm_name(source), model))
 
     fresh = open_model(folder)
     found = describe(fresh, shipped or read_config(folder)["architecture"], folder / WEIGHTS_FILE)

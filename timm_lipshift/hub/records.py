@@ -3,16 +3,17 @@
 import hashlib
 import logging
 from collections.abc import Iterator, Mapping
+from itertools import repeat
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import timm
-import torch
 import yaml
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
-from ..audit.metrics import vra
+from ..audit.records import Recall
 from ..audit.results import Count, Name, NonNegative, RunResults, Share, unusable
+from ..audit.tally import Tally
 from ..data import ImageSet
 from ..errors import CheckFailedError, InputError
 from ..models import CertifiedModel, class_names, open_model, weights_digest
@@ -75,6 +76,14 @@ class Accuracy(Part):
     images: Count
     clean: Share
     certified: tuple[Certified, ...]
+    group_count: Count | None = None
+    recall: Recall | None = None
+    """At the first radius. It is kept only for lopsided data."""
+
+    @field_validator("recall")
+    @classmethod
+    def _none_unless_lopsided(cls, recall: Recall | None) -> Recall | None:
+        return recall if recall and recall.is_lopsided else None
 
 
 class Tightness(Part):
@@ -183,15 +192,16 @@ def measure_accuracy(model: CertifiedModel, images: ImageSet, split: str) -> Acc
         raise InputError(f"The model has {len(names)} classes, and the images have {len(images.classes)}")
     if images.classes != names and set(images.classes) == set(names):
         raise InputError("The images list the model's classes in another order")
-    certificates = [model.certify(pixels) for pixels in images.images.split(_BATCH)]
-    right = torch.cat([certificate.label for certificate in certificates]) == images.labels
-    radii = torch.cat([certificate.radius for certificate in certificates])
-    return Accuracy(
-        split=split,
-        images=len(images),
-        clean=int(right.sum()) / len(images),
-        certified=tuple(Certified(eps=eps, vra=vra(right, radii, eps)) for eps in RADII),
-    )
+    tally = Tally(RADII, names)
+    groups = repeat(None) if images.groups is None else iter(images.groups.tolist())
+    for pixels, labels in zip(images.images.split(_BATCH), images.labels.split(_BATCH), strict=True):
+        label, radius, _ = model.certify(pixels)
+        for row in zip(labels.tolist(), (label == labels).tolist(), radius.tolist(), strict=True):
+            tally.add(*row, next(groups))
+    summary = tally.summary()
+    certified = [row.model_dump(include={"eps", "vra"}) for row in summary.all_radii()]
+    figures = summary.model_dump(include={"images", "clean", "group_count", "recall"})
+    return Accuracy.model_validate({"split": split, "certified": certified, **figures})
 
 
 # Take what a card may state from the folder of the run that trained a model.
@@ -229,7 +239,12 @@ def with_run(record: CardRecord, export: Path) -> CardRecord:
     return record.replace(
         dataset=results.data if results.data in DATASETS else None,
         accuracy=Accuracy(
-            split=results.split, images=results.images, clean=results.clean, certified=certified
+            split=results.split,
+            images=results.images,
+            clean=results.clean,
+            certified=certified,
+            group_count=results.group_count,
+            recall=results.recall,
         ),
         stages=(_stage(folder / "config.yaml", results),),
         hardware=_hardware(results.runtime),

@@ -1,96 +1,45 @@
 """Gather what a report shows about one run or certificate: its figures and its pictures."""
 
-import base64
-import io
 import sys
 from collections import Counter, defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
-from ...data import open_samples
-from ...data.fingerprints import pixel_digest
-from ...data.splits import HELD_OUT
+from ...data import EARLIER_CUT, HELD_OUT
 from ...errors import CertificationError, InputError
-from ...models import CertifiedModel, weights_digest
-from ...models.pixels import converted
+from ...models import weights_digest
 from ...networks.sources import open_stored
-from ..adversarial import minimum_norm_l2
+from ...proof import Certifiable
+from ...utils.terminal import printable
 from ..certification import Certification
-from ..inputs import map_between
-from ..metrics import Tally, count_weaker_in_their_files, resize_caveat, vra
-from ..records import CertificateFile, ImageRecord, LayerRecord, read_certificate
+from ..coverage import Candidates, ListTally, likeliest_first
+from ..metrics import batch_size_for
+from ..records import CertificateFile, ImageRecord, LayerRecord, Recall, Summary, read_certificate
 from ..results import RunResults, read_run, run_of
-from ..rules import rule_text, stored_abstention
+from ..rules import Coverage, Rules, abstention_text, stored_rules
 from ..seen import Seen, included_text, left_out_text, seen_by, unchecked_text
-from ..thresholds import ThresholdRow, threshold_table
+from ..summary import resize_caveat, trust_text
+from ..tally import Tally, vra
+from ..thresholds import ThresholdRow, independent, threshold_table
 from ..verification import model_source
+from .pictures import Illustration, as_seen, data_url, illustrate, originals
 
 _SHOWN = 8
-_THUMBNAIL = 96
-_LARGE = 256
 
 
-class Panel(NamedTuple):
-    title: str
-    picture: str
-    label: int
-    distance: float
-
-
-class Illustration(NamedTuple):
-    image: ImageRecord
-    panels: list[Panel]
-    change: str
-    magnified: int
-
-
-def originals(
-    certificate: CertificateFile, data: str, labels: str | None, images: list[ImageRecord]
-) -> dict[str, Tensor]:
-    """Give only the very pixels that were certified, and none if the data is gone."""
-    wanted, found = {image.name: image.sha256 for image in images}, {}
-    with suppress(InputError, OSError):
-        split, value_range = certificate.data.split, certificate.threat_model.value_range
-        samples = open_samples(data, split=split, skip_corrupt=True, labels=labels, value_range=value_range)
-        for sample in samples.subset([i for i, name in enumerate(samples.names()) if name in wanted]):
-            if pixel_digest(sample.pixels) == wanted[sample.name]:
-                found[sample.name] = sample.pixels
-    return found
-
-
-def illustrate(model: CertifiedModel, image: ImageRecord, original: Tensor) -> Illustration | None:
-    """Change an image by exactly its radius, towards the nearest attack found. Each class is computed."""
-    x = map_between(tuple(original.shape), (model.in_chans, *model.img_size))(original)[None]
-    label = model.certify(x, exact=True).label
-    change = minimum_norm_l2(model, converted(x, next(model.parameters())), label).cpu().double() - x
-    distance = float(change.norm())
-    lengths = {"The image": 0, "Changed by its radius": image.radius, "The nearest attack found": distance}
-    if not distance > image.radius > 0:
-        return None
-    shown = torch.cat([x + change * (length / distance) for length in lengths.values()])
-    labels = model.certify(shown, exact=True).label.tolist()
-    if labels[2] == labels[0]:
-        return None
-    panels = map(Panel, lengths, (data_url(pixels, _LARGE) for pixels in shown), labels, lengths.values())
-    magnified = max(1, int(0.5 / float(change.abs().max())))
-    return Illustration(image, list(panels), data_url(0.5 + magnified * change[0], _LARGE), magnified)
-
-
-def data_url(pixels: Tensor, side: int = _THUMBNAIL) -> str:
-    levels = pixels if pixels.dtype == torch.uint8 else (pixels.clamp(0, 1) * 255).round().byte()
-    picture = Image.fromarray((levels.permute(1, 2, 0) if len(levels) == 3 else levels[0]).numpy())
-    picture.thumbnail((side, side))
-    picture.save(file := io.BytesIO(), "PNG")
-    return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+class Lists(NamedTuple):
+    rule: Coverage
+    tally: ListTally
+    names: dict[str, tuple[str, ...]]
+    """Each image's candidates."""
 
 
 @dataclass
@@ -101,7 +50,7 @@ class Subject:
     is_recomputed: bool
     data: str
     labels: str | None = None
-    model: CertifiedModel | None = None
+    model: Certifiable | None = None
 
     def radius(self, image: ImageRecord) -> float:
         """The one that the certificate compares with `eps`."""
@@ -119,11 +68,10 @@ class Subject:
     @property
     def caveats(self) -> list[str]:
         data, summary = self.certificate.data, self.certificate.summary
-        weaker = count_weaker_in_their_files(self.certificate)
-        found = [resize_caveat(weaker) if weaker else ""]
-        found += [left_out_text(data.seen)]
+        found = [trust_text(self.certificate.trusted_rules), resize_caveat(self.certificate)]
+        found += [left_out_text(data.seen, summary.group_count is not None)]
         if summary.clean is not None:
-            found += [included_text(summary.images - len(self._unseen))]
+            found += [included_text(len(self._trained_on))]
             found += [unchecked_text(self._seen) if data.split == HELD_OUT else ""]
             if self.run and not self._seen:
                 found.append(self.run.caveat(data.source, data.split, None if data.limit else summary.images))
@@ -133,15 +81,23 @@ class Subject:
     def overlap(self) -> str:
         """Say what the table of thresholds did about training images."""
         count = len(self.certificate.results) - len(self._unseen)
-        return ". ".join(filter(None, (left_out_text(count), unchecked_text(self._seen))))
+        return ". ".join(
+            filter(None, (left_out_text(count, count > len(self._trained_on)), unchecked_text(self._seen)))
+        )
 
     @cached_property
     def _seen(self) -> Seen | None:
         return seen_by(self.model) if self.model else None
 
     @cached_property
+    def _trained_on(self) -> list[ImageRecord]:
+        return [image for image in self.certificate.results if image.sha256 in (self._seen or ())]
+
+    @cached_property
     def _unseen(self) -> list[ImageRecord]:
-        return [image for image in self.certificate.results if image.sha256 not in (self._seen or ())]
+        """Those that share neither their pixels nor their group with a training image."""
+        known = {key for image in self._trained_on for key in (image.sha256, image.group)} - {None}
+        return [image for image in self.certificate.results if not {image.sha256, image.group} & known]
 
     def share_beyond(self, radii: np.ndarray) -> np.ndarray:
         results = self.certificate.results
@@ -149,16 +105,24 @@ class Subject:
         found = np.array([self.radius(image) for image in results])
         return np.array([vra(counted, found, eps) for eps in radii])
 
-    def by_class(self) -> list[tuple[str, Any]]:
+    def recall_at(self, eps: float) -> Recall | None:
+        """Counted here, since earlier certificates have none."""
+        return self._summary(self.certificate.results, eps).recall
+
+    def by_class(self) -> list[tuple[str, Summary]]:
         """Summarise each true class or, without labels, each predicted one."""
-        eps, original_pixels = self.certificate.summary.eps, self.certificate.threat_model.original_pixels
-        tallies: dict[int, Tally] = defaultdict(lambda: Tally([eps], original_pixels))
+        members = defaultdict(list)
         for image in self.certificate.results:
             if (index := image.label if image.true_label is None else image.true_label) is not None:
-                tallies[index].add(image)
-        return [
-            (self.certificate.model.classes[index], tallies[index].summary()) for index in sorted(tallies)
-        ]
+                members[index].append(image)
+        classes, eps = self.certificate.model.classes, self.certificate.summary.eps
+        return [(classes[index], self._summary(members[index], eps)) for index in sorted(members)]
+
+    def _summary(self, images: list[ImageRecord], eps: float) -> Summary:
+        tally = Tally([eps], self.certificate.model.classes)
+        for image in images:
+            tally.add_image(image, self.certificate.threat_model.original_pixels)
+        return tally.summary()
 
     def confusion(self) -> Counter[tuple[int, int | None]]:
         """Count each pair of true and predicted class."""
@@ -166,10 +130,10 @@ class Subject:
         return Counter((image.true_label, image.label) for image in results if image.true_label is not None)
 
     def thresholds(self) -> list[ThresholdRow]:
-        results = self._unseen
+        results = [self._unseen[place] for place in independent(self._unseen)]
         if self.certificate.summary.clean is None or not results:
             return []
-        right = [image.label == image.true_label for image in results]
+        right = [image.correct for image in results]
         return threshold_table([image.radius for image in results], right, self.certificate.summary.eps)
 
     @property
@@ -204,12 +168,34 @@ class Subject:
                 return found
         return None
 
+    @cached_property
+    def _rules(self) -> tuple[Rules, list[InputError]]:
+        errors = list[InputError]()
+        source = self.certificate.model.source
+        return stored_rules(source, self.model, errors.append) if self.model else Rules(), errors
+
     def rule(self) -> str:
-        try:
-            rule = stored_abstention(self.certificate.model.source, self.model) if self.model else None
-        except InputError as error:
-            return str(error)
-        return rule_text(rule) if rule else ""
+        """Describe the stored rule for abstaining, and any rule that cannot be used."""
+        rules, errors = self._rules
+        return ". ".join(
+            [*([abstention_text(rules.abstention)] if rules.abstention else []), *map(str, errors)]
+        )
+
+    @cached_property
+    def lists(self) -> Lists | None:
+        """Run the stored rule for candidates on all of the images that are at hand."""
+        model, rule, classes = self.model, self._rules[0].coverage, self.certificate.model.classes
+        if not (model and rule):
+            return None
+        found, candidates = Lists(rule, ListTally(), {}), Candidates(rule.gaps)
+        files = originals(self.certificate, self.data, self.labels, self.certificate.results)
+        stream = ((image, as_seen(model, pixels)) for image, pixels in files)
+        while batch := list(islice(stream, batch_size_for(model, model.img_size))):
+            logits = model.proven_pass(torch.stack([pixels for _, pixels in batch]), exact=True).logits
+            for (image, _), listed, own in zip(batch, candidates(logits), logits, strict=True):
+                found.names[image.name] = names = likeliest_first(listed, own, classes)
+                found.tally.add(None if image.true_label is None else classes[image.true_label], names)
+        return found
 
     @property
     def _typical(self) -> list[ImageRecord]:
@@ -219,32 +205,38 @@ class Subject:
     @cached_property
     def _originals(self) -> dict[str, Tensor]:
         images = [*self._typical, *chain(*self.galleries.values())]
-        return originals(self.certificate, self.data, self.labels or self.certificate.data.labels, images)
+        return {image.name: x for image, x in originals(self.certificate, self.data, self.labels, images)}
 
 
 def _is_counted(image: ImageRecord) -> bool:
     return image.label is not None and image.true_label in (None, image.label)
 
 
-def load_subject(path: Path, data: str | None, labels: str | None = None) -> Subject:
+def load_subject(
+    path: Path, data: str | None, labels: str | None = None, groups: str | None = None
+) -> Subject:
     """A run is certified afresh on its test split. A certificate is shown as it stands."""
     if path.is_dir():
         run = read_run(path)
         if run is None:
             raise InputError(f"{path} holds no finished run: its results.json is missing or damaged")
         source = data or run.source
-        labels = labels or run.labels
+        labels, groups = labels or run.labels, groups or run.groups or EARLIER_CUT
         try:
             certification = Certification(
-                path, source, [run.eps], split=run.split, skip_corrupt=True, labels=labels
+                path, source, [run.eps], split=run.split, skip_corrupt=True, labels=labels, groups=groups
             )
         except InputError as error:
             raise InputError(f"{error}\nIf the run's images have moved, name them with --data") from None
         is_unrecorded = not labels and "labels" not in run.model_fields_set
         if is_unrecorded and (note := certification.inputs.samples.other_readings):
-            print(f"{path} does not record where its labels came from. {note}", file=sys.stderr)
+            print(printable(f"{path} does not record where its labels came from. {note}"), file=sys.stderr)
         certificate = certification.in_memory()
         return Subject(path.resolve().name, certificate, run, True, source, model=certification.model)
+    if groups:
+        raise InputError(
+            f"{path} is shown with the groups that it states. Give --groups to `lipshift certify`"
+        )
     certificate = read_certificate(path)
     classes = range(len(certificate.model.classes))
     used = {label for image in certificate.results for label in (image.label, image.true_label)}
@@ -255,7 +247,7 @@ def load_subject(path: Path, data: str | None, labels: str | None = None) -> Sub
     return Subject(path.stem, certificate, run, False, source, labels, _local_model(certificate))
 
 
-def _local_model(certificate: CertificateFile) -> CertifiedModel | None:
+def _local_model(certificate: CertificateFile) -> Certifiable | None:
     """Give the certified weights if they are at hand. Looking at a file fetches nothing that it names."""
     if not certificate.model.source.startswith(("hf-hub:", "hf_hub:")):
         with suppress(InputError, CertificationError):
