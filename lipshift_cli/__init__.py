@@ -64,13 +64,13 @@ def _run(args: Namespace) -> int:
 
 def _require_one_meaning(data: str | None) -> None:
     """A user's own `digits` folder must not give way to the named set in silence."""
-    from timm_lipshift.data.readers import NAMES, list_source
+    from timm_lipshift.data.readers import NAMES, read_source
     from timm_lipshift.errors import InputError
 
     if data not in NAMES or not Path(data).exists():
         return
     try:
-        list_source(Path(data), allow_missing=True)
+        read_source(Path(data), allow_missing=True)
     except InputError:
         return
     raise InputError(

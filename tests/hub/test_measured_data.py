@@ -13,8 +13,7 @@ from tiny_runs import before_step, tiny
 
 from lipshift_cli import main
 from timm_lipshift.audit import Certification, Inputs, write_certificate
-from timm_lipshift.data import load_splits, open_samples
-from timm_lipshift.data.readers import files
+from timm_lipshift.data import load_splits, open_samples, stored
 from timm_lipshift.errors import InputError
 from timm_lipshift.hub.card import render_card
 from timm_lipshift.hub.push import stage
@@ -157,8 +156,8 @@ def test_a_resumed_run_keeps_its_range(folder, tmp_path, monkeypatch, capsys):
 
 
 def test_a_sample_decodes_no_other_image(folder, monkeypatch):
-    decode, decoded = files.decode, []
-    monkeypatch.setattr(files, "decode", lambda *given: decoded.append(given) or decode(*given))
+    decode, decoded = stored.decode, []
+    monkeypatch.setattr(stored, "decode", lambda *given: decoded.append(given) or decode(*given))
     names = [item.name for item in Inputs(open_model(folder / "run"), folder / "scans", "all", limit=3)]
     assert len(decoded) == 3 and names == ["a/06.tif", "a/22.tif", "b/17.tif"]
 

@@ -5,9 +5,12 @@ colour HEIC are read at 8 bits. Signed and wider integers count as unsigned 16-b
 """
 
 import io
+import logging
 import math
 import os
 import re
+import threading
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,14 +20,13 @@ from typing import IO, Any
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image, JpegImagePlugin, TiffImagePlugin
+from PIL import ExifTags, Image, JpegImagePlugin, PngImagePlugin, TiffImagePlugin
 from PIL.TiffImagePlugin import BITSPERSAMPLE, SAMPLEFORMAT, SAMPLESPERPIXEL
 from torch import Tensor
 
 from ..errors import InputError
-from ..requirements import how_to_install
+from ..utils.requirements import how_to_install
 from .pixels import Scale, Size, SoundImageError, StoredValues, check_pixel_count, full_value, too_large
-from .process_state import lenient_decoders
 
 Opener = Callable[[], IO[bytes]]
 
@@ -47,6 +49,8 @@ _UNSPECIFIED, _PREMULTIPLIED, _STRAIGHT = 0, 1, 2
 _TRANSPOSED = (5, 6, 7, 8)
 _FLIPPED_AXES = {2: (1,), 3: (0, 1), 4: (0,), 6: (1,), 7: (0, 1), 8: (0,)}
 
+_SETTINGS_LOCK = threading.RLock()
+
 
 def decode(open_file: Opener, origin: str, scale: Scale | None = None) -> np.ndarray:
     """CHW with the file's own channels: uint8, or floats in [0, 1] for more than 8 bits or a stated range."""
@@ -62,7 +66,7 @@ def decode_opened(image: Image.Image, origin: str, scale: Scale) -> np.ndarray:
     picture = PillowPicture(image)
     check_pixel_count(picture.size, origin)
     try:
-        with lenient_decoders:
+        with _lenient_decoders():
             stored = picture.read()
     except (OSError, ValueError) as error:
         raise InputError(f"{origin} is not a readable image ({error}).") from error
@@ -276,9 +280,30 @@ class TiffPicture(Picture):
 
 
 @contextmanager
+def _lenient_decoders() -> Iterator[None]:
+    """Pass over odd metadata in silence. These settings are the whole process's, so they are put back."""
+    loggers, silence = (
+        [logging.getLogger(name) for name in ("imagecodecs", "tifffile")],
+        logging.NullHandler(),
+    )
+    with _SETTINGS_LOCK, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module="PIL")
+        # Editors write XMP beyond Pillow's 1 MB for one chunk. Its 64 MB for all of a file's text still hold.
+        limit, PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY
+        for logger in loggers:
+            logger.addHandler(silence)
+        try:
+            yield
+        finally:
+            PngImagePlugin.MAX_TEXT_CHUNK = limit
+            for logger in loggers:
+                logger.removeHandler(silence)
+
+
+@contextmanager
 def _open(open_file: Opener, origin: str) -> Iterator[Picture]:
     try:
-        with open_file() as file, lenient_decoders:
+        with open_file() as file, _lenient_decoders():
             picture = _identify(file, origin)
             check_pixel_count(picture.size, origin)
             yield picture

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from ..errors import InputError
+from .classes import as_vector, may_number
 from .image_set import ImageSet, Indices
 from .randomness import Purpose, check_seed, generator
-from .readers.listing import as_vector, may_number
 from .readers.npz import as_nchw, map_array, read_classes
 
 # Labels are scanned this many at a time, so that memory follows the images kept and not those stored.

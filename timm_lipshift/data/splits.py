@@ -1,58 +1,26 @@
-"""From the splits that a source has to the three that a run needs, decided before any pixel is read."""
+"""The cut: from the splits that a table has to the three that a run needs, with every group on one side."""
 
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from ..errors import InputError
+from .classes import look_like_identifiers
 from .fingerprints import NO_FINGERPRINTS
+from .groups import by_columns, with_copies
 from .image_set import ImageSet
 from .randomness import Purpose, generator
-from .readers.files import StoredImages
-from .readers.listing import (
-    UNSPLIT,
-    VALIDATION_NAMES,
-    Listing,
-    Listings,
-    describe_other_readings,
-    look_like_identifiers,
-    positions_by_name,
-    relabel,
-    unknown_class,
-)
+from .stored import StoredImages
+from .table import UNSPLIT, VALIDATION_NAMES, Naming, Table
 
 HELD_OUT = "held-out"
-EARLIER_CUT = "v0.3"
 HELD_OUT_FRACTION = 0.2
 DEFAULT_SEED = 0
 # A head for this many classes is cheap, however few of them have images.
 _CHEAP_CLASSES = 1000
 
 ORIGINAL = np.dtype([("fingerprint", np.uint64), ("size", np.uint32, 3)])
-"""What is noted of an image before it is resized. Its size is (channels, height, width)."""
-
-
-@dataclass(frozen=True, eq=False)
-class Splits:
-    """Disjoint sets with the same classes and image shape. `test_name` says where `test` came from.
-
-    `warnings` are sentences for the user, and `skipped` names the unreadable files that were left out.
-    `labels_from` says where the labels came from, and `other_readings` how to read a table otherwise.
-    `seen` holds the fingerprints of `train` and `validation`, and `test_originals` an `ORIGINAL` an image.
-    """
-
-    train: ImageSet
-    validation: ImageSet
-    test: ImageSet
-    test_name: str
-    warnings: tuple[str, ...] = ()
-    skipped: tuple[str, ...] = ()
-    labels_from: str = ""
-    other_readings: str = ""
-    seen: np.ndarray = field(default_factory=NO_FINGERPRINTS.copy)
-    test_originals: np.ndarray = field(default_factory=lambda: np.empty(0, ORIGINAL))
-    groups_from: str = ""
-    train_files: "Selection | None" = None
+"""What is kept of an image as it was before it was resized. Its size is (channels, height, width)."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,112 +36,159 @@ class Selection:
 
 
 @dataclass(frozen=True, eq=False)
-class Plan:
-    selections: tuple[Selection, Selection, Selection]  # Train, validation and test.
-    classes: tuple[str, ...]
-    test_name: str
+class Splits:
+    """Disjoint sets with the same classes and image shape. `test_name` says where `test` came from.
 
-
-def plan_splits(found: Listings, source: str, validation_fraction: float, seed: int) -> Plan:
-    whole = _training_listing(found, source)
-    found = {name: listing for name, listing in found.items() if listing.labels is not None}
-    validation_name, test_name = find_validation(found, source), find_test(found, source)
-    _refuse_identifiers(whole, found[test_name] if test_name else None, source)
-    train = _select(whole, whole.classes, "train", source)
-    if test_name:
-        test = _select(found[test_name], whole.classes, test_name, source)
-    else:
-        is_held_out = hold_out(train.labels, seed, source)
-        train, test = train.where(~is_held_out), train.where(is_held_out)
-    if validation_name and validation_name != test_name:
-        validation = _select(found[validation_name], whole.classes, validation_name, source)
-    else:
-        is_validation = _cut(train.labels, validation_fraction, generator(seed, Purpose.VALIDATION))
-        train, validation = train.where(~is_validation), train.where(is_validation)
-    return Plan((train, validation, test), whole.classes, test_name or HELD_OUT)
-
-
-def find_validation(found: Listings, source: str) -> str | None:
-    names = [name for name in VALIDATION_NAMES if name in found]
-    if len(names) > 1:
-        raise InputError(f"{source} has the splits {' and '.join(names)}. Keep one of them.")
-    return names[0] if names else None
-
-
-def find_test(found: Listings, source: str) -> str | None:
-    """The labelled split that results are measured on, if the source has one."""
-    labelled = {name: listing for name, listing in found.items() if listing.labels is not None}
-    return "test" if "test" in labelled else find_validation(labelled, source)
-
-
-def hold_out(labels: np.ndarray, seed: int, source: str) -> np.ndarray:
-    chosen = _cut(labels, HELD_OUT_FRACTION, generator(seed, Purpose.HELD_OUT))
-    if not chosen.any():
-        raise InputError(f"{source} has one image per class, so none can be held out. Add more images.")
-    return chosen
-
-
-def _training_listing(found: Listings, source: str) -> Listing:
-    listing = found.get("train", found.get(UNSPLIT))
-    if listing is None:
-        raise InputError(
-            f"{source} has no labelled train split. Add one, or pass the path of a single split."
-        )
-    if listing.labels is None:
-        raise InputError(" ".join((listing.why_unlabelled, *listing.warnings)))
-    if len(listing.used_classes()) < 2:
-        problem = f"{source} has training images of fewer than 2 classes. Add another class."
-        raise InputError(" ".join((problem, *listing.warnings)))
-    return listing
-
-
-def _refuse_identifiers(train: Listing, test: Listing | None, source: str) -> None:
-    """Each would become a class of the model, at great cost and to no use.
-
-    Class folders and stored class names are exempt.
+    `warnings` are sentences for the user, and `skipped` names the unreadable files that were left out.
+    `labels_from` and `groups_from` say what was taken, and `other_readings` how to read a table otherwise.
+    `seen` holds the fingerprints of `train` and `validation`, and `test_originals` an `ORIGINAL` an image.
+    `train_files` can read the images of `train` again, at their own size.
     """
-    assert train.labels is not None
-    used, is_cheap = train.used_classes(), len(train.classes) <= _CHEAP_CLASSES
-    if train.lists_classes or (is_cheap and test is not None and set(test.used_classes()) <= set(used)):
-        return
-    origin = train.labels_from or source
-    if look_like_identifiers(train.labels.tolist()):
-        remedy = (
-            "Choose another column with --labels COLUMN" if train.is_from_table else "Store classes there"
-        )
-        raise InputError(
-            f"The labels in {origin} look like unique IDs and not classes: {len(train.labels):,} images have "
-            f"{len(used):,} different ones, such as {used[0][:80]!r}. {remedy}, or use class folders."
-        )
-    if not is_cheap and len(train.classes) > 10 * len(used):
-        raise InputError(
-            f"The labels in {origin} look like IDs and not class numbers: they reach {train.classes[-1]}, "
-            f"but only {len(used):,} occur. Number the classes from 0, or store them as text."
-        )
+
+    train: ImageSet
+    validation: ImageSet
+    test: ImageSet
+    test_name: str
+    warnings: tuple[str, ...] = ()
+    skipped: tuple[str, ...] = ()
+    labels_from: str = ""
+    other_readings: str = ""
+    seen: np.ndarray = field(default_factory=NO_FINGERPRINTS.copy)
+    test_originals: np.ndarray = field(default_factory=lambda: np.empty(0, ORIGINAL))
+    groups_from: str = ""
+    train_files: Selection | None = None
 
 
-def _select(listing: Listing, classes: tuple[str, ...], split: str, source: str) -> Selection:
-    positions = positions_by_name(classes)
-    if (name := unknown_class(listing, positions)) is not None:
-        other_readings = describe_other_readings({split: listing})
+@dataclass(frozen=True, eq=False)
+class Cut:
+    """The ascending rows of each split, and the group of every row of the table."""
+
+    train: np.ndarray
+    validation: np.ndarray
+    test: np.ndarray
+    groups: np.ndarray
+
+    @property
+    def parts(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        return self.train, self.validation, self.test
+
+
+def find_validation(names: list[str]) -> str | None:
+    return next((name for name in VALIDATION_NAMES if name in names), None)
+
+
+def find_test(table: Table) -> str | None:
+    """The labelled split that results are measured on, if the source has one."""
+    return "test" if "test" in table.labelled_splits else find_validation(table.labelled_splits)
+
+
+def training_rows(table: Table) -> np.ndarray:
+    """Before anything is cut from them."""
+    return table.rows("train", UNSPLIT)
+
+
+def cut_table(table: Table, survey: np.ndarray | None, validation_fraction: float, seed: int) -> Cut:
+    """Training and certification both come here, so they agree. Without a `survey`, copies are not joined."""
+    train, named = training_rows(table), by_columns(table)
+    groups = named if survey is None else with_copies(named, train, table.labels, survey)
+    test_name, validation_name = find_test(table), find_validation(table.labelled_splits)
+
+    def divide(rows: np.ndarray, fraction: float, purpose: Purpose) -> tuple[np.ndarray, np.ndarray]:
+        # If copies join nearly all images, no cut parts them. A run's fingerprints then show the overlap.
+        for kept_whole in groups, named:
+            if (chosen := _choose(table.labels[rows], kept_whole[rows], fraction, seed, purpose)).any():
+                break
+        return rows[~chosen], rows[chosen]
+
+    if test_name:
+        test = table.rows(test_name)
+    else:
+        train, test = divide(train, HELD_OUT_FRACTION, Purpose.HELD_OUT)
+    if not len(test) and table.groups:
         raise InputError(
-            f"The {split} split of {source} has the class {name!r}, which the train split lacks. "
-            f"Rename it, remove it, or add training images for it. {other_readings}".rstrip()
+            f"{table.source} has too few groups by {' and '.join(map(repr, table.groups))} to hold one out: "
+            "each class needs two. If that column names no part or patient, pass --groups COLUMN or "
+            "--groups none."
         )
-    return Selection(listing.images, np.arange(len(listing.images)), relabel(listing, positions))
+    if not len(test):
+        raise InputError(f"{table.source} has one image per class, so none can be held out. Add more images.")
+    if validation_name and validation_name != test_name:
+        return Cut(train, table.rows(validation_name), test, groups)
+    return Cut(*divide(train, validation_fraction, Purpose.VALIDATION), test, groups)
 
 
 def cut(images: ImageSet, fraction: float, seed: int = DEFAULT_SEED) -> np.ndarray:
-    return _cut(images.labels.numpy(), fraction, generator(seed, Purpose.VALIDATION))
+    """A mask of about `fraction` of each class, which keeps groups whole."""
+    groups = np.arange(len(images)) if images.groups is None else images.groups.cpu().numpy()
+    return _choose(images.labels.cpu().numpy(), groups, fraction, seed, Purpose.VALIDATION)
 
 
-def _cut(labels: np.ndarray, fraction: float, rng: np.random.Generator) -> np.ndarray:
-    """A mask of `fraction` of each class: at least one image, but never a class's last."""
-    chosen = np.zeros(len(labels), dtype=bool)
-    if fraction == 0:
-        return chosen
-    # NumPy keeps raw bits stable across versions but not shuffles, and certificates refer to this split.
-    order = np.lexsort((rng.bit_generator.random_raw(len(labels)), labels))
-    for members in np.split(order, np.flatnonzero(np.diff(labels[order])) + 1):
-        chosen[members[: min(max(round(fraction * len(members)), 1), len(members) - 1)]] = True
-    return chosen
+def _choose(
+    labels: np.ndarray, groups: np.ndarray, fraction: float, seed: int, purpose: Purpose
+) -> np.ndarray:
+    """A mask of `fraction` of each class's groups: at least one, but never all of the class.
+
+    A group with several classes counts for its rarest. One that would swamp the cut stays out of it.
+    """
+    if fraction == 0 or not len(labels):
+        return np.zeros(len(labels), dtype=bool)
+    _, first, group_of = np.unique(groups, return_index=True, return_inverse=True)
+    counts = np.bincount(labels)
+    (pair_group, pair_label), sizes = np.unique([group_of, labels], axis=1, return_counts=True)
+    usual = counts / np.bincount(pair_label).clip(1)
+    is_large = np.zeros(len(first), dtype=bool)
+    is_large[
+        pair_group[sizes > np.minimum(counts / 2, np.maximum(fraction * counts, 2 * usual))[pair_label]]
+    ] = True
+    by_rarity = np.lexsort((counts[pair_label], pair_group))
+    classes = pair_label[by_rarity][np.searchsorted(pair_group, np.arange(len(first)))]
+
+    # NumPy keeps raw bits stable across versions but not shuffles, and certificates refer to this cut.
+    order = np.lexsort((generator(seed, purpose).bit_generator.random_raw(len(labels))[first], classes))
+    is_chosen = np.zeros(len(first), dtype=bool)
+    for members in np.split(order, np.flatnonzero(np.diff(classes[order])) + 1):
+        is_chosen[members[~is_large[members]][: max(round(fraction * len(members)), 1)]] = True
+    for label in np.setdiff1d(labels, labels[~is_chosen[group_of]]):
+        is_chosen[order[np.isin(order, group_of[labels == label])][-1]] = False
+    return is_chosen[group_of]
+
+
+def check_trainable(table: Table) -> None:
+    train, source = training_rows(table), table.source
+    if not len(train):
+        raise InputError(
+            f"{source} has no labelled train split. Add one, or pass the path of a single split."
+        )
+    if len(used := table.classes_of(train)) < 2:
+        few = f"{source} has training images of fewer than 2 classes. Add another class."
+        problem = few if used else table.why_unlabelled
+        raise InputError(" ".join((problem, *(text for text in table.warnings if text not in problem))))
+    _refuse_identifiers(table, train, used)
+    for split in table.labelled_splits:
+        if (label := table.labels[table.rows(split)].max()) >= table.training_classes:
+            raise InputError(
+                f"The {split} split of {source} has the class {table.classes[label]!r}, which the train "
+                f"split lacks. Rename it, remove it, or add training images. {table.other_readings}".rstrip()
+            )
+
+
+def _refuse_identifiers(table: Table, train: np.ndarray, used: list[str]) -> None:
+    """Each would become a class of the model, at great cost and to no use."""
+    is_cheap, test = table.training_classes <= _CHEAP_CLASSES, find_test(table)
+    if table.naming in (Naming.LIST, Naming.FOLDERS):
+        return
+    if is_cheap and test and set(table.classes_of(table.rows(test))) <= set(used):
+        return
+    if look_like_identifiers(table.labels[train].tolist()):
+        remedy = (
+            "Choose another column with --labels COLUMN" if table.is_from_table else "Store classes there"
+        )
+        raise InputError(
+            f"The labels in {table.origin} look like unique IDs and not classes: {len(train):,} images have "
+            f"{len(used):,} different ones, such as {used[0][:80]!r}. {remedy}, or use class folders."
+        )
+    if not is_cheap and table.training_classes > 10 * len(used):
+        raise InputError(
+            f"The labels in {table.origin} look like IDs and not class numbers: they reach {used[-1]}, "
+            f"but only {len(used):,} occur. Number the classes from 0, or store them as text."
+        )

@@ -1,151 +1,143 @@
-"""From a name or a path to the listing of each split: picks the reader. There is one for each format."""
+"""From a name or a path to its table. There is one reader for each format, and this file picks it."""
 
 import difflib
 import tarfile
 import zipfile
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from ...errors import InputError
-from ..image_set import ImageSet
+from ..groups import check_found
+from ..stored import ArrayImages, StoredImages
+from ..table import UNSPLIT, Found, Naming, Rows, Table, join
 from . import cifar, idx, image_tree, npz, parquet
+from .choice import TABLE_SUFFIXES, LabelChoice, Options
 from .download import ARCHIVES, cached_archive
-from .files import ArrayImages, FileTree, ImageFiles, StoredImages, is_image, list_folder, list_zip
-from .listing import TABLE_SUFFIXES, UNSPLIT, LabelChoice, Listing, Listings, spell_as_in_train
+from .files import FileTree, ImageFiles, is_image, list_folder, list_zip
+from .masks import find_masks
 
 NAMES = (*ARCHIVES, "digits")
 
 
-def list_source(source: str | Path, *, allow_missing: bool, labels: str | None = None) -> Listings:
-    """`allow_missing` lets a table name files that do not exist, to be skipped when they are read.
+def read_source(
+    source: str | Path, *, allow_missing: bool = False, labels: str | None = None, groups: str | None = None
+) -> Table:
+    """List a source's images with their labels, splits and groups. The options are those of `load_splits`."""
+    options = Options(LabelChoice.parse(labels), groups, allow_missing)
+    with _reporting(source):
+        table = join(_read(source, options), str(source), options.as_written)
+    check_found(table, groups)
+    return table
 
-    `labels` is `folders`, a table, a column, or `TABLE:COLUMN`.
-    """
+
+def list_images(source: str) -> list[StoredImages]:
+    """Every image of every split. Labels are ignored, so a folder may be laid out in any way."""
+    path, options = Path(source).expanduser(), Options(LabelChoice(), "none", allow_missing=True)
+    with _reporting(source):
+        if path.is_file() and path.suffix.lower() == ".npz":
+            return npz.list_images(path)
+        if source in NAMES or not (path.is_dir() or (path.is_file() and path.suffix.lower() == ".zip")):
+            return [rows.images for rows in _read(source, options).values()]
+        tree = list_folder(path) if path.is_dir() else list_zip(path)
+        if found := _read_packed(tree, options):
+            return [rows.images for rows in found.values()]
+        if files := [file for file in tree.paths if is_image(file[-1])]:
+            return [ImageFiles(tree, sorted(set(files) - find_masks(tree, files)))]
+        if path.is_dir() and (parts := [file for file in tree.paths if file[-1].lower().endswith(".npz")]):
+            return [images for part in parts for images in npz.list_images(tree.locate(part))]
+    raise InputError(f"{source} holds no images{'' if tree.paths else ': it is empty'}.")
+
+
+@contextmanager
+def _reporting(source: str | Path) -> Iterator[None]:
     try:
-        return spell_as_in_train(_list(source, allow_missing, LabelChoice.parse(labels)))
+        yield
     except (OSError, EOFError, tarfile.TarError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(
             f"Cannot read {source} ({error}). Check that the copy is complete and readable."
         ) from error
 
 
-read_source = list_source
-
-
-def list_images(source: str) -> list[StoredImages]:
-    """Every image of every split. Labels are ignored, so a folder may be laid out in any way."""
-    path, failure = Path(source).expanduser(), None
-    is_tree = source not in NAMES and (path.is_dir() or path.suffix.lower() == ".zip")
-    if path.is_file() and path.suffix.lower() == ".npz":
-        return npz.list_images(path)
-    try:
-        listed = [listing.images for listing in list_source(source, allow_missing=True).values()]
-        if not (is_tree and all(isinstance(images, ImageFiles) for images in listed)):
-            return listed
-    except InputError as error:
-        if not (is_tree and path.exists()) or isinstance(error.__cause__, OSError | zipfile.BadZipFile):
-            raise
-        failure = error
-    tree = list_folder(path) if path.is_dir() else list_zip(path)
-    names = [file[-1].lower() for file in tree.paths]
-    if failure and any(name.endswith(".parquet") and not name.endswith(parquet.METADATA) for name in names):
-        raise failure
-    if files := [file for file in tree.paths if is_image(file[-1])]:
-        return [ImageFiles(tree, files)]
-    if path.is_dir() and (parts := [file for file in tree.paths if file[-1].lower().endswith(".npz")]):
-        return [images for part in parts for images in npz.list_images(tree.locate(part))]
-    raise failure if failure and names else InputError(f"{source} holds no images: it is empty.")
-
-
-def _list(source: str | Path, allow_missing: bool, choice: LabelChoice) -> Listings:
+def _read(source: str | Path, options: Options) -> Found:
     name, path = str(source), Path(source).expanduser()
     # A string that is a known name means the same in every working directory.
     if name in NAMES and (isinstance(source, str) or not path.exists()):
-        choice.refuse(name)
-        if name == "digits":
-            return _in_memory(read_digits(), name)
-        return _list_file(cached_archive(name), False, choice)
+        options.labels.refuse(name)
+        return _read_digits() if name == "digits" else _read_file(cached_archive(name), options)
     if name and path.is_dir():
-        return _list_folder(path, allow_missing, choice)
+        return _read_folder(path, options)
     if path.is_file():
-        return _list_file(path, allow_missing, choice)
+        return _read_file(path, options)
     nearest = difflib.get_close_matches(name.lower(), NAMES, n=1)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
     raise InputError(f"{name!r} is neither an existing path nor a known data set ({', '.join(NAMES)}).{hint}")
 
 
-def _list_file(path: Path, allow_missing: bool, choice: LabelChoice) -> Listings:
+def _read_file(path: Path, options: Options) -> Found:
     name = path.name.lower()
     if name.endswith(".zip"):
         tree = list_zip(path)
-        return _list_packed(tree, choice) or image_tree.read(tree, allow_missing, choice)
-    choice.refuse(path, column_applies=name.endswith((*TABLE_SUFFIXES, ".parquet")))
+        return _read_packed(tree, options) or image_tree.read(tree, options)
+    options.labels.refuse(path, column_applies=name.endswith((*TABLE_SUFFIXES, ".parquet")))
     if name.endswith(".npz"):
-        return npz.list_splits(path)
+        return npz.read_splits(path, options.groups)
+    if name.endswith((*TABLE_SUFFIXES, parquet.METADATA)):
+        return image_tree.read_table(path, options)
     if name.endswith(".parquet"):
-        return {UNSPLIT: parquet.read_shards([path], choice.column)}
+        return {UNSPLIT: parquet.read_shards([path], options.labels.column, options.groups)}
     if name.endswith((".tar.gz", ".tgz", ".tar")):
-        return _in_memory(cifar.read_archive(path), path)
-    if name.endswith(TABLE_SUFFIXES):
-        return image_tree.read_table(path, allow_missing, choice.column)
+        return cifar.read_archive(path)
     if idx.is_idx(name):
-        return {UNSPLIT: idx.read_file(list_folder(path.parent), path.name)}
+        return {UNSPLIT: idx.read_file(list_folder(path.parent), path.name, options.as_written)}
     if is_image(name):
         why = f"{path} is a single image. Training needs a folder with one folder of images per class."
-        return {UNSPLIT: Listing(ImageFiles(list_folder(path.parent), [(path.name,)]), why_unlabelled=why)}
+        return {UNSPLIT: Rows(ImageFiles(list_folder(path.parent), [(path.name,)]), origin=why)}
     raise InputError(
         f"{path} is not a data set in a known format. Pass an .npz, a .parquet, an idx file, a CIFAR "
-        ".tar.gz, a .csv or .jsonl of file names and labels, or a folder or .zip of images."
+        ".tar.gz, a .csv, .xlsx or .jsonl of file names and labels, or a folder or .zip of images."
     )
 
 
-def _list_folder(path: Path, allow_missing: bool, choice: LabelChoice) -> Listings:
+def _read_folder(path: Path, options: Options) -> Found:
+    if found := npz.read_folder(path, options.groups):
+        options.labels.refuse(path)
+        return found
     tree = list_folder(path)
-    if found := npz.read_folder(path):
-        choice.refuse(path)
-        return found
-    if found := _list_packed(tree, choice):
-        return found
-    if not choice.folders and not choice.table and (found := parquet.read_folder(tree, choice.column)):
+    if found := _read_packed(tree, options):
         return found
     archives = [file for file in tree.paths if file[-1].lower().endswith(".npz")]
     if len(archives) == 1 and not any(is_image(file[-1]) for file in tree.paths):
-        return _list_file(tree.locate(archives[0]), allow_missing, choice)
-    return image_tree.read(tree, allow_missing, choice)
+        return _read_file(tree.locate(archives[0]), options)
+    return image_tree.read(tree, options)
 
 
-def _list_packed(tree: FileTree, choice: LabelChoice) -> Listings:
-    """Benchmarks that come as a few binary files."""
-    if found := _in_memory(cifar.read_folder(tree), tree.root) or idx.read_folder(tree):
-        choice.refuse(tree.root)
+def _read_packed(tree: FileTree, options: Options) -> Found:
+    """Sets that come as a few binary files. Nothing if this is none."""
+    if found := cifar.read_folder(tree) or idx.read_folder(tree, options.as_written):
+        options.labels.refuse(tree.root)
+    elif tree.root.is_dir() and not (options.labels.folders or options.labels.table):
+        return parquet.read_folder(tree, options.labels.column, options.groups)
     return found
 
 
-def _in_memory(found: dict[str, ImageSet], source: str | Path) -> Listings:
-    return {
-        name: Listing(
-            ArrayImages.of(part.images.numpy(), f"the {name} split of {source}"),
-            part.labels.numpy(),
-            part.classes,
-            labels_from=f"the data set {source}",
-            lists_classes=True,
-        )
-        for name, part in found.items()
-    }
-
-
-def read_digits() -> dict[str, ImageSet]:
+def _read_digits() -> Found:
     """scikit-learn's 8x8 handwritten digits, with their values 0..16 scaled to 0..255."""
     from sklearn.datasets import load_digits
 
     digits = load_digits()
-    images = torch.from_numpy(np.rint(digits.images * 255 / 16).astype(np.uint8))[:, None]
-    whole = ImageSet(images, torch.from_numpy(digits.target).long(), tuple("0123456789"))
+    images = np.rint(digits.images * 255 / 16).astype(np.uint8)[:, None]
     # Every fifth image of each class: a test split that no seed can change.
-    is_test = np.zeros(len(whole), dtype=bool)
+    is_test = np.zeros(len(images), dtype=bool)
     for digit in range(10):
         is_test[np.flatnonzero(digits.target == digit)[4::5]] = True
-    return {"train": whole.subset(~is_test), "test": whole.subset(is_test)}
+    found = {}
+    for split, mask in ("train", ~is_test), ("test", is_test):
+        stored = ArrayImages.of(images[mask], f"the {split} split of digits")
+        found[split] = Rows(
+            stored, digits.target[mask], tuple("0123456789"), Naming.LIST, "the data set digits"
+        )
+    return found

@@ -10,12 +10,12 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
-import torch
 
 from ...errors import InputError
-from ..image_set import ImageSet
+from ..classes import as_vector, read_labels
+from ..stored import ArrayImages
+from ..table import Found, Naming, Rows
 from .files import FileTree
-from .listing import as_vector, read_labels
 
 _IMAGE_BYTES = 3 * 32 * 32
 
@@ -43,7 +43,7 @@ _VERSIONS = (
 _FILE_NAMES = {name for version in _VERSIONS for name in version.files}
 
 
-def read_archive(path: Path) -> dict[str, ImageSet]:
+def read_archive(path: Path) -> Found:
     contents = {}
     with tarfile.open(path) as archive:
         for member in archive:
@@ -55,7 +55,7 @@ def read_archive(path: Path) -> dict[str, ImageSet]:
     return _read(contents, path)
 
 
-def read_folder(tree: FileTree) -> dict[str, ImageSet]:
+def read_folder(tree: FileTree) -> Found:
     """Nothing if the tree has no CIFAR files at its top or one folder down."""
     paths = [path for path in tree.paths if len(path) <= 2 and path[-1] in _FILE_NAMES]
     if len(paths) < 2:
@@ -66,7 +66,7 @@ def read_folder(tree: FileTree) -> dict[str, ImageSet]:
     return _read({path[-1]: tree.read(path) for path in paths}, folders[0])
 
 
-def _read(contents: dict[str, bytes], origin: Path) -> dict[str, ImageSet]:
+def _read(contents: dict[str, bytes], origin: Path) -> Found:
     version = max(_VERSIONS, key=lambda version: len(version.files & contents.keys()))
     if missing := sorted(version.files - contents.keys()):
         raise InputError(f"{origin} lacks the CIFAR files {', '.join(missing)}. Get a complete copy.")
@@ -80,9 +80,8 @@ def _read(contents: dict[str, bytes], origin: Path) -> dict[str, ImageSet]:
                 rows, numbers = _parse_batch(contents.pop(name), version)
                 images.append(rows.reshape(len(rows), 3, 32, 32))
                 labels.append(read_labels(as_vector(numbers, len(rows), name), classes, name)[0])
-        found[split] = ImageSet(
-            torch.from_numpy(np.concatenate(images)), torch.from_numpy(np.concatenate(labels)), classes
-        )
+        stored = ArrayImages.of(np.concatenate(images), f"the {split} split of {origin}")
+        found[split] = Rows(stored, np.concatenate(labels), classes, Naming.LIST, f"the data set {origin}")
     return found
 
 

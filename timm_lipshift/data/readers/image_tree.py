@@ -1,275 +1,202 @@
-"""A folder or zip of image files, labelled by its class folders or by the tables that lie in it."""
+"""A folder or zip of image files. Its folders and its tables together give each label, split and group."""
 
-import re
 from collections import defaultdict
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 
 from ...errors import InputError
-from ...terminal import command_line
-from . import image_folder, table_search
+from ..classes import loose_name
+from ..table import UNSPLIT, VALIDATION_NAMES, Found, Naming, Rows, counted, examples
+from . import image_folder
+from .choice import Options
 from .files import FileTree, ImageFiles, RelativePath, is_image, list_folder, wrapping_depth
-from .listing import (
-    UNSPLIT,
-    LabelChoice,
-    Listings,
-    composed,
-    look_like_identifiers,
-    plain_number,
-    split_in_name,
-)
-from .table import Table
-from .table_layout import title
-from .table_search import Part, folder_split, listings, parts_of
-
-# Folders that hold images of any class.
-_CONTAINER = re.compile(
-    r"(.*[\W_])?(shard|part|batch|chunk|fold|folder|images?|imgs?)[\W_]*\d+|images|imgs|masks|(un)?labell?ed"
-)
-_LABEL_FILE = re.compile("label|truth")
-_PREDICTION_FILE = re.compile("pred|result|output")
+from .finder import Finder
+from .image_folder import LAYOUT, Folders
+from .label_files import ByImage, LabelFile
+from .label_sources import chosen_tables, class_folders, deciding_tables
+from .masks import find_masks
+from .search import read_named, search
+from .words import TRAIN_OR_VAL, split_in_name
 
 
-def read_table(path: Path, allow_missing: bool, column: str) -> Listings:
-    """A table that is passed in place of a folder. It is read alone, and only a column gives splits."""
+@dataclass
+class _Reading:
+    """What is decided for each image. One that gets no split is left out."""
+
+    tree: FileTree
+    tables: list[LabelFile]
+    labelling: list[LabelFile] = field(default_factory=list)
+    lists: list[LabelFile] = field(default_factory=list)  # The tables that give splits.
+    labels: ByImage = field(default_factory=dict)
+    splits: ByImage = field(default_factory=dict)
+    remarks: list[str] = field(default_factory=list)
+
+
+def read_table(path: Path, options: Options) -> Found:
+    """A table that is passed in place of a folder. It is read alone, so its own name gives no split."""
     tree = list_folder(path.parent)
-    table = table_search.read_named(tree, LabelChoice(table=path.name, column=column))
-    table.check(allow_missing)
-    return listings([Part(table, *item) for item in table.labels.items()], tree)
+    tables = read_named(Finder(tree, cache(lambda: _photos(tree, options)[0])), path.name, options)
+    reading = _Reading(tree, tables, chosen_tables(tables, options.labels.column, tree.root), tables)
+    for table in tables:
+        table.check(options.allow_missing)
+    reading.labels = _agreed("label", [(table, table.labels) for table in tables])
+    splits = _agreed("split", [(table, table.splits) for table in tables])
+    reading.splits = {
+        file: splits.get(file, "train" if splits else UNSPLIT) for table in tables for file in table.rows
+    }
+    return _rows(reading, options, f"{path} gives no labels to train on. Add a column headed 'label'.")
 
 
-def read(tree: FileTree, allow_missing: bool, choice: LabelChoice) -> Listings:
-    images = [path for path in tree.paths if is_image(path[-1])]
+def read(tree: FileTree, options: Options) -> Found:
+    images, masks = _photos(tree, options)
     if not images:
-        raise InputError(
-            f"{tree.root} holds no images, .npz, idx, parquet or CIFAR files. {image_folder.LAYOUT}"
-        )
-    if choice.folders:
-        return image_folder.read(tree, images)
-    if choice.table:
-        return _from_tables([table_search.read_named(tree, choice)], tree, images, allow_missing)
-    if choice.column:
-        return _from_tables(table_search.search(tree, images, choice.column)[0], tree, images, allow_missing)
-
+        raise InputError(f"{tree.root} holds no images, .npz, idx, parquet or CIFAR files. {LAYOUT}")
+    folders = image_folder.read(tree, images)
     try:
-        by_folder, no_folders = image_folder.read(tree, images), ""
+        reading = _decide(tree, images, folders, options)
     except InputError as error:
-        by_folder, no_folders = {}, str(error)
-    try:
-        tables, remarks = table_search.search(tree, images, "")
-        deciding, reasons = ClassFolders(by_folder).weigh(tables)
-        found = _from_tables(deciding, tree, images, allow_missing) if deciding else by_folder
-    except InputError as error:
-        if no_folders:
+        if folders.problem or not folders.labels or options.labels.is_given:
             raise
         raise InputError(f"{error} To ignore tables, pass --labels folders.") from error
-    if not found:
-        raise InputError(" ".join((no_folders, *remarks, *reasons)))
-    return _with_warnings(found, *remarks, *reasons)
+
+    if unlisted := [path for path in images if path not in reading.splits]:
+        used = [*reading.labelling, *reading.lists]
+        why = f"{used[0].origin} has no line" if used else "There is no class folder"
+        reading.remarks.append(
+            f"{why} for {len(unlisted):,} of the {len(images):,} images, such as {'/'.join(unlisted[0])}, so "
+            "they are left out."
+        )
+    if masks := masks - reading.splits.keys():
+        reading.remarks.append(f"Left out {counted(len(masks), 'mask')}, such as {'/'.join(min(masks))}.")
+    return _rows(reading, options, image_folder.misplaced(tree, images[0]))
 
 
-def _from_tables(
-    tables: list[Table], tree: FileTree, images: list[RelativePath], allow_missing: bool
-) -> Listings:
+def _photos(tree: FileTree, options: Options) -> tuple[list[RelativePath], set[RelativePath]]:
+    """The photos, and their masks."""
+    images = [path for path in tree.paths if is_image(path[-1])]
+    masks = set() if options.as_written else find_masks(tree, images)
+    return [path for path in images if path not in masks], masks
+
+
+def _decide(tree: FileTree, images: list[RelativePath], folders: Folders, options: Options) -> _Reading:
+    choice, finder = options.labels, Finder(tree, lambda: images)
+    named = read_named(finder, choice.table, options) if choice.table else []
+    others, remarks = search(finder, images, options, are_labelled=bool(class_folders(folders)))
+    others = [table for table in others if not named or table.path != named[0].path]
+    reading = _Reading(tree, [*named, *others], remarks=[] if choice.folders or named else remarks)
+    if choice.table or choice.column:
+        reading.labelling = chosen_tables(named or others, choice.column, tree.root)
+    elif not choice.folders:
+        reading.labelling = deciding_tables(others, folders, reading.remarks)
+    reading.labels = _labels(reading, folders)
+
+    if not (choice.folders or any(table.splits or not table.labels for table in named)):
+        # A named table that has labels and no splits shares the second job with bare lists of its images.
+        bare = [one for one in others if not one.columns.candidates and reading.labels.keys() & one.rows]
+        reading.lists = bare if named else others
+    if options.as_written:
+        is_unsplit = UNSPLIT in folders.splits.values()
+        reading.lists = [
+            one
+            for one in reading.lists
+            if one in reading.labelling or (one.labels and is_unsplit) or not reading.labels.keys() & one.rows
+        ]
     depth = wrapping_depth([images[0], images[-1]])
-    parts, remarks = parts_of(tables, depth, tree.root)
-    used = list({id(part.table): part.table for part in parts}.values()) or tables
-    for table in used:
-        table.check(allow_missing)
-    found = listings(parts, tree)
-    listed = {path for part in parts for path in part.label_of}
-    unlisted = [path for path in images if path not in listed]
-    if UNSPLIT not in found:
-        unlisted = _add_class_folders(found, tree, unlisted, depth)
-    if len(used) == 1 and used[0].columns.split is None and (len(found) == 1 or "train" not in found):
-        # Names of splits that divide nothing.
-        found = listings([replace(part, split=UNSPLIT) for part in parts], tree)
-        unlisted = [path for path in images if path not in listed]
-    if unlisted:
-        remarks.append(
-            f"{' with '.join(table.origin for table in used[:3])} has no line for {len(unlisted):,} of the "
-            f"{len(images):,} images, such as {'/'.join(unlisted[0])}, so they are left out."
-        )
-    return _with_warnings(found, *remarks)
+    reading.lists = [one for one in (*named, *reading.lists) if one.gives_splits(depth)]
+    for table in (*reading.labelling, *reading.lists):
+        table.check(options.allow_missing)
+    reading.splits = _splits(reading, folders, depth)
+    return reading
 
 
-def _add_class_folders(
-    found: Listings, tree: FileTree, images: list[RelativePath], depth: int
-) -> list[RelativePath]:
-    """Add the splits that have class folders and no table, and give the images that are still left."""
+def _labels(reading: _Reading, folders: Folders) -> ByImage:
+    """Class folders label the splits that no table does."""
+    if not reading.labelling:
+        are_batches = len(set(folders.labels.values())) > 1 and not class_folders(folders)
+        if folders.problem or (are_batches and reading.remarks):
+            problem = folders.problem or f"The folders of {reading.tree.root} do not look like classes."
+            raise InputError(" ".join((*reading.remarks, problem)))
+        return folders.labels
+    by_table = _agreed("label", [(table, table.labels) for table in reading.labelling])
+    taken = {folders.splits.get(path) for path in by_table}
+    kept = {path: name for path, name in class_folders(folders).items() if folders.splits[path] not in taken}
+    # With no class of the train split, folders name something else, such as the site.
+    theirs, ours = ({loose_name(name) for name in set(labels.values())} for labels in (kept, by_table))
+    return by_table if "train" in taken and theirs.isdisjoint(ours) else kept | by_table
+
+
+def _splits(reading: _Reading, folders: Folders, depth: int) -> ByImage:
+    """An image's split comes from a column, else from a table's name, else from its folder's."""
+    labels, lists = reading.labels, reading.lists
+    splits = {path: split for path, split in folders.splits.items() if split != UNSPLIT}
+    if not splits:
+        of_folder = cache(lambda folder: next(filter(None, map(split_in_name, folder)), ""))
+        splits = {path: of_folder(path[depth:-1]) for table in reading.labelling for path in table.rows}
+        splits = splits if all(splits.values()) and len(set(splits.values())) > 1 else {}
+    if len(lists) == 1 and not lists[0].splits and len({splits.get(path) for path in lists[0].rows}) > 1:
+        lists = []  # A lone table that spans the split folders is only named after the largest.
+    said = [(table, table.splits or dict.fromkeys(table.rows, table.named_split(depth))) for table in lists]
+    validation = next((split for split in splits.values() if split in VALIDATION_NAMES), "val")
+    for path, split in _agreed("split", said).items():
+        if splits.get(path) == "test" != split and not reading.labelling:
+            raise InputError(f"A table puts {'/'.join(path)} in the {split} split, but its folder in test.")
+        splits[path] = validation if split == "val" else split
+
+    # Images in no split train, unless there is a list of those that do.
+    rest = "" if any(splits.get(path) in ("train", TRAIN_OR_VAL) for path in labels) else "train"
+    found = {path: split for path in labels if (split := splits.get(path, rest))}
+    labelled = {"", *found.values()}
+    for path in {*folders.splits, *(path for table in (*reading.labelling, *lists) for path in table.rows)}:
+        if path not in labels and (split := splits.get(path, "" if labels else UNSPLIT)) not in labelled:
+            found[path] = split
+    divides = len(set(found.values())) > 1 or any(table.splits for table in lists)
+    return found if divides else dict.fromkeys(found, UNSPLIT)
+
+
+def _agreed(kind: str, said: Sequence[tuple[LabelFile, ByImage]]) -> ByImage:
+    """What several tables say together. They may repeat each other."""
+    found: ByImage = {}
+    for table, values in said:
+        for path, value in values.items():
+            earlier = found.setdefault(path, value)
+            if TRAIN_OR_VAL in (earlier, value) and "test" not in (earlier, value):
+                found[path] = value if earlier == TRAIN_OR_VAL else earlier
+            elif earlier != value:
+                other = next(other for other, its in said if its.get(path) == earlier)
+                raise InputError(
+                    f"{other.origin} gives {'/'.join(path)} the {kind} {earlier!r}, but {table.origin} gives "
+                    f"it {value!r}. Remove one of them, or choose with --labels TABLE."
+                )
+    return found
+
+
+def _rows(reading: _Reading, options: Options, why_unlabelled: str) -> Found:
     members = defaultdict(list)
-    for path in images:
-        members[folder_split(path, depth)].append(path)
-    for split in ("train", "val", "test"):
-        if split in found or not (paths := members[split]):
-            continue
-        with suppress(InputError):  # Its images are reported as left out.
-            listing = image_folder.read_split(tree, paths, _class_depth(paths, depth))
-            known = set(map(plain_number, found["train"].classes)) if "train" in found else set()
-            fits = not known.isdisjoint(map(plain_number, listing.classes))
-            if fits or (split == "train" and len(listing.classes) > 1):
-                found[split] = listing
-                del members[split]
-    return sorted(path for paths in members.values() for path in paths)
+    for path, split in sorted(
+        reading.splits.items()
+    ):  # So that sorting a table moves no image across the cut.
+        members["train" if split == TRAIN_OR_VAL else split].append(path)
+    groups: dict[str, ByImage] = defaultdict(dict)
+    for table in reading.tables:  # One that gives no labels may still know the patients.
+        for column in table.columns.groups(options.groups):
+            if table not in reading.labelling or column not in table.columns.label:
+                groups[table.columns.title(column)].update(table.cells(column))
+    warnings = (*(warning for table in reading.labelling for warning in table.warnings), *reading.remarks)
 
-
-def _class_depth(paths: list[RelativePath], depth: int) -> int:
-    """Below the split's folder and its wrappers, also where it has a single class."""
-    return max(depth + 1, min(wrapping_depth(paths), len(paths[0]) - 2))
-
-
-def _with_warnings(found: Listings, *warnings: str) -> Listings:
-    return {
-        name: replace(listing, warnings=(*listing.warnings, *warnings)) for name, listing in found.items()
-    }
-
-
-# Whether tables or folder names give the labels, where a tree has both.
-
-
-class ClassFolders:
-    """`by_folder` is what the folders alone give, which is nothing if they make no sense."""
-
-    def __init__(self, by_folder: Listings) -> None:
-        names = {name for listing in by_folder.values() for name in listing.classes}
-        are_containers = all(_CONTAINER.fullmatch(name.lower()) or split_in_name((name,)) for name in names)
-        self._by_folder = by_folder
-        self._is_flat = bool(by_folder) and len(names) < 2
-        self._splits: list[dict[RelativePath, str]] = []
-        if len(names) > 1 and not are_containers:
-            for listing in by_folder.values():
-                if listing.labels is not None and isinstance(listing.images, ImageFiles):
-                    classes = [plain_number(name) for name in listing.classes]
-                    labels = map(classes.__getitem__, listing.labels.tolist())
-                    self._splits.append(dict(zip(listing.images.paths, labels, strict=True)))
-        self._class_of = {path: name for split in self._splits for path, name in split.items()}
-
-    def weigh(self, tables: list[Table]) -> tuple[list[Table], list[str]]:
-        """The tables that decide, and why others do not. Where either could be meant, it is an error."""
-        remarks: list[str] = []
-        kept = [table for table in tables if self._may_decide(table, tables, remarks)]
-        labelling = [table for table in kept if table.has_labels or (table.fault and table.columns.label)]
-        if not self._class_of:
-            return (kept if labelling or not self._by_folder else []), remarks
-
-        rivals = [table for table in labelling if not self._repeats_folders(table)]
-        if not rivals:
-            splits = {split for table in labelling for split in self._splits_of(table)} - {UNSPLIT}
-            if len(splits) > 1 and UNSPLIT in self._by_folder:
-                return [table for table in kept if UNSPLIT not in self._splits_of(table)], remarks
-            return [], [*remarks, *self._about_unused(kept)]
-        label_of = {path: label for table in labelling for path, label in table.label_of.items()}
-        rival = next(filter(self._contradicts_folders, rivals), None)
-        if rival is None:  # The tables only add labels, for images that have no class folders.
-            return [
-                table
-                for table in kept
-                if not table.rows.keys() <= self._class_of.keys() or self._covers(table.label_of)
-                if table.has_labels or self._class_of.keys().isdisjoint(table.rows)
-            ], remarks
-        option = f"--labels {command_line(['/'.join(rival.path)])}"
-        if len(set(label_of.values())) < 2 and not rival.fault and not self._covers(label_of):
-            return [], [
-                *remarks,
-                f"{rival.origin} has one label only. To use it, pass {option}.",
-            ]
-        if not (rival.fault or self._covers(label_of) or self._divides_a_folder(label_of)):
-            raise InputError(
-                f"{rival.origin} does not follow the folder names, but labels only {len(rival.rows):,} of "
-                f"the {len(self._class_of):,} images. To use just those, pass {option}."
-            )
-        note = f"{rival.origin} does not follow the folder names, and decides. --labels folders takes those."
-        return kept, [*remarks, note]
-
-    def _may_decide(self, table: Table, tables: list[Table], remarks: list[str]) -> bool:
-        columns, name = table.columns, table.path[-1].lower()
-        is_in_classes = not self._class_of.keys().isdisjoint(table.rows) or bool(
-            self._class_of and not table.rows
+    found = {}
+    for split, paths in members.items():
+        images, names = ImageFiles(reading.tree, paths), [reading.labels.get(path, "") for path in paths]
+        origins = [one.description for one in reading.labelling if not one.labels.keys().isdisjoint(paths)]
+        if not any(names):
+            rows = Rows(images, origin=" ".join((*reading.remarks, why_unlabelled)))
+        elif origins:
+            rows = Rows.named(images, names, Naming.TEXT, examples(origins, 2))
+        else:
+            rows = Rows.named(images, names, Naming.FOLDERS, "the folder names")
+        cells = {heading: [column.get(path) for path in paths] for heading, column in groups.items()}
+        found[split] = replace(
+            rows, groups=cells, warnings=warnings, is_from_table=bool(reading.labelling or reading.lists)
         )
-        if not columns.doubt and not (is_in_classes and columns.label):
-            return True
-        if not is_in_classes:
-            is_outdone = any(other.columns.label and other.rows.keys() & table.rows for other in tables)
-            if columns.candidates and not (self._is_flat or is_outdone):
-                raise InputError(columns.doubt)
-            remarks.append(columns.doubt)
-            return False
-
-        if columns.label and self._repeats_folders(table):
-            return True
-        likely = [c for c in columns.candidates if not look_like_identifiers(self._cells(table, c).values())]
-        if _PREDICTION_FILE.search(name) and not _LABEL_FILE.search(name):
-            likely = []
-        elif columns.label and (
-            columns.is_stated or (likely and (_LABEL_FILE.search(name) or split_in_name((name,))))
-        ):
-            return True
-        why = columns.doubt or (
-            f"{table.origin} names images in class folders, and may or may not hold their labels. To take "
-            f"them from it, pass --labels {_option(table)}."
-        )
-        is_confirmed = any(self._agrees(self._cells(table, column)) for column in columns.candidates)
-        is_outdone = any(other.columns.is_stated and other.has_labels for other in tables)
-        if (
-            likely
-            and not (is_confirmed or is_outdone)
-            and (columns.is_stated or self._covers(table.label_of))
-        ):
-            raise InputError(why)
-        remarks.append(why)
-        return False
-
-    def _about_unused(self, tables: list[Table]) -> list[str]:
-        """For tables that change no label: what else they say, and the folders do not."""
-        if UNSPLIT in self._by_folder and any(UNSPLIT not in self._splits_of(table) for table in tables):
-            return [
-                f"The splits in {tables[0].origin} are not used. --labels TABLE takes a table with labels."
-            ]
-        labelling = [table for table in tables if table.has_labels]
-        listed = {path for table in labelling for path in table.rows}
-        if labelling and (count := len(self._class_of.keys() - listed)):
-            return [
-                f"{labelling[0].origin} agrees with the folder names, but lacks {count:,} images. To leave "
-                f"those out, pass --labels {command_line(['/'.join(labelling[0].path)])}."
-            ]
-        return []
-
-    def _repeats_folders(self, table: Table) -> bool:
-        labels = {path: table.label_of.get(path, "") for path in table.rows}
-        return self._agrees({path: label for path, label in labels.items() if label})
-
-    def _contradicts_folders(self, table: Table) -> bool:
-        inside = {path: table.label_of.get(path, "") for path in table.rows if path in self._class_of}
-        return not self._agrees(inside) if inside else not table.rows
-
-    def _agrees(self, label_of: dict[RelativePath, str]) -> bool:
-        pairs = {(self._class_of.get(path), label) for path, label in label_of.items()}
-        return bool(pairs) and all(name == plain_number(composed(label)) for name, label in pairs)
-
-    def _covers(self, label_of: dict[RelativePath, str]) -> bool:
-        """Whether these are most images of the splits that they touch, from several folders."""
-        inside = label_of.keys() & self._class_of
-        total = sum(len(split) for split in self._splits if not inside.isdisjoint(split))
-        return 2 * len(inside) > total and len({path[:-1] for path in inside}) > 1
-
-    def _divides_a_folder(self, label_of: dict[RelativePath, str]) -> bool:
-        """Whether all of some folder is labelled, with several labels: then folders are not classes."""
-        unlisted = {path[:-1] for path in self._class_of if path not in label_of}
-        pairs = {(path[:-1], label) for path, label in label_of.items() if path[:-1] not in unlisted}
-        return len(pairs) > len({folder for folder, _ in pairs})
-
-    @staticmethod
-    def _cells(table: Table, column: int) -> dict[RelativePath, str]:
-        return {path: row.cell(column) for path, row in table.rows.items()}
-
-    @staticmethod
-    def _splits_of(table: Table) -> set[str]:
-        named = split_in_name(table.path[-1:]) or UNSPLIT
-        return {named if split == UNSPLIT else split for split in table.labels}
-
-
-def _option(table: Table) -> str:
-    """The value of --labels that makes this table and its columns decide."""
-    columns = ",".join(title(table.layout.header, column) for column in table.columns.label)
-    return command_line([f"{'/'.join(table.path)}:{columns}"])
+    return found

@@ -1,4 +1,4 @@
-"""NumPy archives with `image`, and optionally `label` and `classes`, or with such a pair for each split."""
+"""NumPy archives with images, and optionally labels, class names and groups, for one split or several."""
 
 import math
 import mmap
@@ -7,6 +7,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import IO
@@ -15,90 +16,115 @@ import numpy as np
 import torch
 
 from ...errors import InputError
+from ..classes import as_vector
+from ..groups import group_columns
 from ..image_set import ImageSet
 from ..pixels import to_uint8
-from .files import ArrayImages, StoredImages
-from .listing import SPLIT_NAMES, UNSPLIT, Listing, Listings, as_vector
+from ..stored import ArrayImages, StoredImages
+from ..table import SPLIT_NAMES, UNSPLIT, Found, Rows
+from .words import split_named
 
-# An archive with one of these was meant to have labels.
-_MISNAMED_LABELS = {"label", "labels", "target", "targets", "y"}
-# The arrays of a split, as MedMNIST, Keras and others name them.
-_SPLIT_ARRAYS = (("{}_images", "{}_labels"), ("x_{}", "y_{}"), ("{}_x", "{}_y"))
+# The first of each wins. Among the others, only one may be there.
+_IMAGES = ("image", "images", "x", "img", "imgs", "data", "arr_0")
+_LABELS = ("label", "labels", "y", "target", "targets", "arr_1")
+_CLASSES = ("classes", "class_names", "label_names", "target_names")
 
 # A zip member's local header ends with the lengths of the two fields between it and the content.
 _LOCAL_HEADER = struct.Struct("<26xHH")
 
 
-def read_folder(folder: Path) -> Listings:
-    present = {path.name.lower(): path for path in sorted(folder.glob("*.[nN][pP][zZ]")) if path.is_file()}
-    files = {name: present[f"{name}.npz"] for name in SPLIT_NAMES if f"{name}.npz" in present}
-    train_classes = read_classes(files["train"]) if "train" in files else None
-    return {name: list_file(path, train_classes) for name, path in files.items()}
+def read_folder(folder: Path, groups: str | None) -> Found:
+    """A file for each split, or nothing."""
+    files: dict[str, Path] = {}
+    for path in sorted(folder.glob("*.[nN][pP][zZ]")):
+        if path.is_file() and (split := split_named(path.stem)) and files.setdefault(split, path) != path:
+            raise InputError(f"Both {files[split]} and {path} hold the {split} split. Keep one of them.")
+    classes = read_classes(files["train"]) if "train" in files else None
+    paths = {split: files[split] for split in SPLIT_NAMES if split in files}
+    return {
+        split: _read(path, _arrays(path).get(UNSPLIT, {}), groups, classes) for split, path in paths.items()
+    }
 
 
-def list_splits(path: Path) -> Listings:
-    """One file, which may hold several splits."""
-    with _open_any(path) as archive:
-        arrays = {name.lower(): name for name in archive.files if "image" not in archive}
-    found = {}
-    for split in SPLIT_NAMES:
-        for image, label in _SPLIT_ARRAYS:
-            if name := arrays.get(image.format(split)):
-                found[split] = _list_arrays(path, name, arrays.get(label.format(split), label.format(split)))
-    return found or {UNSPLIT: list_file(path)}
+def read_splits(path: Path, groups: str | None) -> Found:
+    return {split: _read(path, arrays, groups) for split, arrays in _arrays(path).items()}
 
 
 def list_images(path: Path) -> list[StoredImages]:
     """The images of every split. Labels are not read, so placeholders such as -1 do no harm."""
-    with _open_any(path) as archive:
-        known = {"image"} | {image.format(split) for split in SPLIT_NAMES for image, _ in _SPLIT_ARRAYS}
-        names = [name for name in archive.files if name.lower() in known]
-        if not names:
-            raise InputError(
-                f"{path} holds the arrays {archive.files}. Save it with numpy.savez(path, image=...)."
-            )
-    return [_list_arrays(path, name, "").images for name in names]
+    return [_images(path, arrays) for arrays in _arrays(path).values()]
 
 
-def read_file(path: Path, default_classes: Sequence[str] | None = None) -> ImageSet:
+def read_file(path: Path) -> ImageSet:
     """All of one labelled file, in memory."""
-    listing = list_file(path, default_classes)
-    if listing.labels is None:
-        raise InputError(listing.why_unlabelled)
-    blocks = listing.images.read(np.arange(len(listing.images)), None)
+    rows = _read(path, _arrays(path).get(UNSPLIT, {}), None)
+    if rows.labels is None:
+        raise InputError(rows.origin)
+    blocks = rows.images.read(np.arange(len(rows.images)), None)
     images = np.ascontiguousarray(np.concatenate([to_uint8(pixels) for _, pixels in blocks]))
-    return ImageSet(torch.from_numpy(images), torch.from_numpy(listing.labels), listing.classes)
+    return ImageSet(torch.from_numpy(images), torch.from_numpy(rows.labels), rows.classes)
 
 
-def list_file(path: Path, default_classes: Sequence[str] | None = None) -> Listing:
-    with open_npz(path, needs_label=False):
-        return _list_arrays(path, "image", "label", default_classes)
+def _arrays(path: Path) -> dict[str, dict[str, str]]:
+    """Each split's arrays, by what is left of their names without it: `x` for `X_train` or `train_x`."""
+    found: dict[str, dict[str, str]] = {UNSPLIT: {}}
+    with _open(path) as archive:
+        for name in archive.files:
+            words = name.lower().split("_")
+            split = next(filter(split_named, (words[0], words[-1])), "")
+            key = "_".join(word for word in words if word != split)
+            found.setdefault(split_named(split) or UNSPLIT, {})[key] = name
+    whole = found.pop(UNSPLIT)
+    splits = {split: arrays for split, arrays in found.items() if not arrays.keys().isdisjoint(_IMAGES)}
+    return splits if splits and "image" not in whole else {UNSPLIT: whole}
 
 
-def _list_arrays(path: Path, name: str, label: str, default_classes: Sequence[str] | None = None) -> Listing:
-    with _open_any(path) as archive, _open_array(archive, name) as file:
+def _one_of(keys: Sequence[str], arrays: dict[str, str], path: Path) -> str | None:
+    names = [arrays[key] for key in keys if key in arrays]
+    if len(names) > 1 and keys[0] not in arrays:
+        raise InputError(f"{path} holds both {names[0]!r} and {names[1]!r}. Name the one to use {keys[0]!r}.")
+    return next(iter(names), None)
+
+
+def _images(path: Path, arrays: dict[str, str]) -> ArrayImages:
+    if (name := _one_of(_IMAGES, arrays, path)) is None:
+        raise InputError(_wrong_arrays(path))
+    with _open(path) as archive, _open_array(archive, name) as file:
         shape, _, dtype = read_header(file, name)
-        labels = archive.get(label)
-        no_labels = _wrong_arrays(path, archive.files)
     nchw = as_nchw(np.broadcast_to(np.uint8(0), shape), path, name).shape
     if dtype.kind not in "uif":
         raise InputError(f"{path} holds {dtype} images. Save them as uint8, or as floats in [0, 1].")
-    images = ArrayImages(
+    return ArrayImages(
         nchw, partial(_runs, path, name), str(path) if name == "image" else f"{name!r} in {path}"
     )
+
+
+def _read(
+    path: Path, arrays: dict[str, str], groups: str | None, classes: Sequence[str] | None = None
+) -> Rows:
+    images, label = _images(path, arrays), _one_of(_LABELS, arrays, path)
+    with _open(path) as archive:
+        columns = {key: archive[arrays[key]] for key in group_columns(list(arrays), groups)}
+        labels = as_vector(archive[label], len(images), str(path)) if label else None
+    for key, cells in columns.items():
+        if cells.size != len(images):
+            raise InputError(
+                f"{arrays[key]!r} in {path} must name the group of each image, or --groups none."
+            )
     if labels is None:
-        return Listing(images, why_unlabelled=no_labels)
-    labels, classes = as_vector(labels, len(images), str(path)), read_classes(path) or default_classes
-    return Listing.stored(images, labels, classes, str(path), "the arrays")
+        rows = Rows(images, origin=_wrong_arrays(path))
+    else:
+        rows = Rows.stored(images, labels, read_classes(path) or classes, str(path))
+    return replace(rows, groups={key: cells.ravel().tolist() for key, cells in columns.items()})
 
 
 def read_classes(path: Path) -> tuple[str, ...] | None:
-    with _open_any(path) as archive:
-        if "classes" not in archive:
+    with _open(path) as archive:
+        if (key := next((key for key in _CLASSES if key in archive), None)) is None:
             return None
-        names = archive["classes"]
+        names = archive[key]
         if names.ndim != 1:
-            raise InputError(f"'classes' in {path} has shape {names.shape}. Save one name per class.")
+            raise InputError(f"{key!r} in {path} has shape {names.shape}. Save one name per class.")
         return tuple(name.decode() if isinstance(name, bytes) else str(name) for name in names.tolist())
 
 
@@ -107,8 +133,10 @@ def map_array(path: Path, name: str, *, random_access: bool = False) -> np.ndarr
 
     `numpy.load` ignores `mmap_mode` for an .npz.
     """
-    with open_npz(path) as archive, path.open("rb") as file:
+    with _open(path) as archive, path.open("rb") as file:
         assert archive.zip is not None
+        if name not in archive:
+            raise InputError(_wrong_arrays(path))
         member = archive.zip.getinfo(f"{name}.npy")
         if member.compress_type != zipfile.ZIP_STORED:
             raise InputError(
@@ -155,16 +183,7 @@ def as_nchw(images: np.ndarray, path: Path, name: str = "image") -> np.ndarray:
 
 
 @contextmanager
-def open_npz(path: Path, *, needs_label: bool = True) -> Iterator[np.lib.npyio.NpzFile]:
-    with _open_any(path) as archive:
-        needs_label = needs_label or any(name.lower() in _MISNAMED_LABELS for name in archive.files)
-        if "image" not in archive or (needs_label and "label" not in archive):
-            raise InputError(_wrong_arrays(path, archive.files))
-        yield archive
-
-
-@contextmanager
-def _open_any(path: Path) -> Iterator[np.lib.npyio.NpzFile]:
+def _open(path: Path) -> Iterator[np.lib.npyio.NpzFile]:
     """Open without pickles, and report whatever goes wrong while reading as bad input."""
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
@@ -178,8 +197,11 @@ def _open_any(path: Path) -> Iterator[np.lib.npyio.NpzFile]:
         ) from error
 
 
-def _wrong_arrays(path: Path, names: list[str]) -> str:
-    return f"{path} holds the arrays {names}. Save it with numpy.savez(path, image=..., label=...)."
+def _wrong_arrays(path: Path) -> str:
+    with _open(path) as archive:
+        return (
+            f"{path} holds the arrays {archive.files}. Save it with numpy.savez(path, image=..., label=...)."
+        )
 
 
 def _open_array(archive: np.lib.npyio.NpzFile, name: str) -> IO[bytes]:
@@ -189,7 +211,7 @@ def _open_array(archive: np.lib.npyio.NpzFile, name: str) -> IO[bytes]:
 
 def _runs(path: Path, name: str, count: int) -> Iterator[np.ndarray]:
     """NCHW runs of `count` images, unpacked as they are needed."""
-    with _open_any(path) as archive, _open_array(archive, name) as file:
+    with _open(path) as archive, _open_array(archive, name) as file:
         shape, is_fortran, dtype = read_header(file, name)
         # Fortran order spreads each image over the whole array.
         whole = archive[name] if is_fortran else None

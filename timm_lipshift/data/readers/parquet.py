@@ -6,6 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,29 +14,31 @@ from typing import Any
 import numpy as np
 
 from ...errors import InputError
-from ...requirements import how_to_install
+from ...utils.requirements import how_to_install
+from ..classes import as_vector
 from ..decoding import Opener
-from .files import EncodedImages, FileTree, is_image
-from .listing import SPLIT_NAMES, UNSPLIT, Listing, Listings, as_vector, last_word_in
+from ..groups import group_columns
+from ..stored import EncodedImages
+from ..table import NO_LABEL, SPLIT_NAMES, UNSPLIT, Found, Rows
+from .files import FileTree, is_image
+from .words import split_named
 
 _IMAGE_COLUMNS = ("image", "img")
 _LABEL_COLUMNS = ("label", "fine_label", "labels")
-_UNLABELLED = -1
 # A table about image files, where other parquet files hold the images themselves.
 METADATA = "metadata.parquet"
 
 
-def read_folder(tree: FileTree, column: str = "") -> Listings:
+def read_folder(tree: FileTree, column: str, groups: str | None) -> Found:
     """Nothing if the tree has no parquet files, or they only lie beside an image folder's images."""
     paths = [path for path in tree.paths if path[-1].lower().endswith(".parquet")]
     if any(is_image(path[-1]) for path in tree.paths):
         paths = [path for path in paths if not path[-1].lower().endswith(METADATA)]
     if not paths or len({path[:-1] for path in tree.paths if len(path) > 1 and is_image(path[-1])}) > 1:
         return {}
-    has_splits = any(last_word_in(path, SPLIT_NAMES) for path in paths)
+    splits = [_split(path) for path in paths]
     shards: dict[str, list[Path]] = defaultdict(list)
-    for path in paths:
-        split = last_word_in(path, SPLIT_NAMES) if has_splits else UNSPLIT
+    for path, split in zip(paths, splits if any(splits) else [UNSPLIT] * len(paths), strict=True):
         if split is None:
             raise InputError(
                 f"{tree.locate(path)} belongs to no split. Move it away, or put one of "
@@ -44,7 +47,13 @@ def read_folder(tree: FileTree, column: str = "") -> Listings:
         shards[split].append(tree.locate(path))
     for files in shards.values():
         _check_shards(files)
-    return {split: read_shards(files, column) for split, files in shards.items()}
+    return {split: read_shards(files, column, groups) for split, files in shards.items()}
+
+
+def _split(path: tuple[str, ...]) -> str | None:
+    """By the last word that names one, in the file's name or else in its folder's."""
+    words = re.findall("[a-z]+", "/".join(path[-2:]).lower())
+    return next(filter(None, map(split_named, reversed(words))), None)
 
 
 def read_records(content: bytes, origin: str) -> list[dict[str, Any]]:
@@ -52,7 +61,7 @@ def read_records(content: bytes, origin: str) -> list[dict[str, Any]]:
         return list(file.read().to_pylist())
 
 
-def read_shards(files: list[Path], column: str = "") -> Listing:
+def read_shards(files: list[Path], column: str, groups: str | None) -> Rows:
     values, names, columns = zip(*(_labels(file, column) for file in files), strict=True)
     for file, shard_names in zip(files, names, strict=True):
         if shard_names != names[0]:
@@ -61,11 +70,22 @@ def read_shards(files: list[Path], column: str = "") -> Listing:
     if not sum(map(len, values)):
         raise InputError(f"{origin} holds no images. Get a complete copy.")
     images, labels = _Shards(files, list(map(len, values))), np.concatenate(values)
-    if (labels == _UNLABELLED).all():
+    if (labels == NO_LABEL).all():
         wanted = " or ".join(_LABEL_COLUMNS)
         why = f"{origin} has no column with labels. It needs one named {wanted}, or --labels COLUMN."
-        return Listing(images, why_unlabelled=why)
-    return Listing.stored(images, labels, names[0], origin, f"the column {columns[0]!r}")
+        rows = Rows(images, origin=why)
+    else:
+        rows = Rows.stored(images, labels, names[0], f"the column {columns[0]!r} of {origin}")
+    cells: dict[str, list[object]] = defaultdict(list)
+    for path in files:
+        with _open(path) as file:
+            for name in group_columns(
+                [name for name in file.schema_arrow.names if name != columns[0]], groups
+            ):
+                cells[name] += file.read([name])[name].to_pylist()
+    if any(len(values) != len(images) for values in cells.values()):
+        raise InputError(f"Not all shards of {origin} have the columns {list(cells)}. Keep one data set.")
+    return replace(rows, groups=cells)
 
 
 class _Shards(EncodedImages):
@@ -102,7 +122,7 @@ def _labels(path: Path, chosen: str) -> tuple[np.ndarray, list[str] | None, str]
     with _open(path) as file:
         _column(file, _IMAGE_COLUMNS, path)
         if not chosen and not set(_LABEL_COLUMNS) & set(file.schema_arrow.names):
-            return np.full(file.metadata.num_rows, _UNLABELLED), None, ""
+            return np.full(file.metadata.num_rows, NO_LABEL), None, ""
         column = _column(file, (chosen,) if chosen else _LABEL_COLUMNS, path)
         values = np.asarray(file.read([column])[column].to_pylist())
         try:

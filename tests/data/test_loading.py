@@ -10,8 +10,7 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 
-from timm_lipshift.data import LUMA, Batches, load_splits
-from timm_lipshift.data.readers import files
+from timm_lipshift.data import LUMA, Batches, load_splits, stored
 from timm_lipshift.errors import InputError
 
 RGB = np.random.default_rng(0).integers(0, 256, (40, 9, 12, 3), dtype=np.uint8)
@@ -121,7 +120,8 @@ def test_duplicates_are_reported_only_across_splits_and_when_equal(tmp_path):
         ({"a": 10, "b": 49}, []),
         ({"a": 10, "b": 50}, ["lopsided: 'b' has 50 training images and 'a' has 10"]),
         ({"a": 9, "b": 10}, ["1 class has fewer than 10 training images"]),
-        ({"a": 10, "A": 10}, ["'A' and 'a'"]),
+        ({"a": 10, "A": 10}, []),
+        ({"a": 10, "ok": 10, "OK": 1}, ["'OK' (1 image) counts as 'ok'"]),
     ],
 )
 def test_warnings_about_classes(tmp_path, counts, expected):
@@ -154,7 +154,7 @@ def test_the_cache_serves_what_memory_would_without_decoding_again(tmp_path, cac
     assert same(load_splits(root, skip_corrupt=True, max_side=8), expected)
     assert len(list(cache.rglob("*.u8"))) == 1
     with monkeypatch.context() as patch:
-        patch.delattr(files, "decode")
+        patch.delattr(stored, "decode")
         splits = load_splits(root, skip_corrupt=True, max_side=8)
     assert same(splits, expected) and splits.skipped == ("a/04.bmp",)
     batches = [Batches(s.train, batch_size=8, seed=0, flip=True).batch(3) for s in (splits, expected)]
@@ -185,13 +185,13 @@ def test_the_cache_is_never_stale(tmp_path, cache, monkeypatch, change):
 
 
 def test_a_change_during_the_reading_is_not_cached(tmp_path, cache, monkeypatch):
-    root, decode = write(tmp_path / "set", RGB[:4]), files.decode
+    root, decode = write(tmp_path / "set", RGB[:4]), stored.decode
 
     def decode_and_change(*arguments):
         Image.fromarray(RGB[20]).save(root / "b/03.bmp")
         return decode(*arguments)
 
-    monkeypatch.setattr(files, "decode", decode_and_change)
+    monkeypatch.setattr(stored, "decode", decode_and_change)
     with pytest.raises(InputError, match="changed while they were read"):
         load_splits(root, img_size=(4, 4))
     assert not list(cache.rglob("*.u8"))
@@ -232,8 +232,8 @@ def test_only_a_set_that_fits_moves_to_the_device(tmp_path, monkeypatch, budget,
 
 @pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
 def test_readers_that_start_together_decode_once(tmp_path, cache, monkeypatch):
-    root, decode, decoded = write(tmp_path / "set", RGB), files.decode, []
-    monkeypatch.setattr(files, "decode", lambda *given: decoded.append(given) or decode(*given))
+    root, decode, decoded = write(tmp_path / "set", RGB), stored.decode, []
+    monkeypatch.setattr(stored, "decode", lambda *given: decoded.append(given) or decode(*given))
     with ThreadPoolExecutor(2) as pool:
         first, second = pool.map(lambda _: load_splits(root, img_size=(4, 4)), range(2))
     assert same(first, second) and len(decoded) == len(RGB)

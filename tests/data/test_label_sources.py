@@ -3,11 +3,12 @@
 import json
 import shutil
 
+import openpyxl
 import pytest
-from test_data_table import read, table, write
+from test_table import read, table, write
 
 from lipshift_cli import main
-from timm_lipshift.data import load_splits, open_samples
+from timm_lipshift.data import EARLIER_CUT, load_splits, open_samples
 from timm_lipshift.errors import InputError
 
 SHARDS = {f"shard{i // 3}/{i}.png": "abc"[i % 3] for i in range(6)}
@@ -137,7 +138,6 @@ def test_a_table_that_repeats_the_folders_adds_only_splits(tmp_path):
     write(tmp_path, *SITES)
     table(tmp_path / "index.csv", rows(by_folder([*list(SITES)[1:], "north/gone.png"])))
     assert read(tmp_path) == by_folder(SITES)
-    assert "lacks 1 images" in open_samples(tmp_path).warnings[0]
     table(
         tmp_path / "index.csv",
         rows(by_folder(SITES), "file,label,split", "{},{},train").replace("train", "test", 1),
@@ -148,8 +148,7 @@ def test_a_table_that_repeats_the_folders_adds_only_splits(tmp_path):
 @pytest.mark.parametrize(
     ("name", "text"),
     [
-        ("noisy.csv", rows(by_folder(SITES), "path,noisy_0,noisy_5", "{},{},north")),
-        ("metadata.jsonl", rows(SITES, "", '{{"file_name": "{}", "text": "a photo of {}"}}')),
+        ("index.csv", rows({f"north/{i}.png": i for i in range(3)}, "file,camera")),
         ("predictions.csv", rows(SITES)),
         ("labels.csv", "file,label\nother.png,a"),
         ("labels.xlsx", ""),
@@ -188,7 +187,7 @@ def test_where_either_could_be_meant_the_option_settles_it(tmp_path, text, messa
         ("labels.csv", rows(SITES).replace(",b", ",", 1), "Line 3 .* no label"),
         ("labels.csv", rows(SITES) + "gone.png,a", "Line 8 .* names 'gone.png'"),
         ("metadata.jsonl", FORMS["metadata.jsonl"](SITES)[:-9], "Line 7 .* not JSON"),
-        ("map.json", json.dumps(SITES | {"north/1.png": ["a", "b"]}), "Entry 2 .* several labels"),
+        ("map.json", json.dumps(SITES | {"north/1.png": ["a", "b"]}), "north/1.png.* several labels"),
     ],
 )
 def test_a_faulty_table_does_not_hand_over_to_the_folders(tmp_path, name, text, message):
@@ -211,6 +210,142 @@ def test_a_table_from_elsewhere_and_choices_that_do_not_apply(tmp_path):
     ]:
         with pytest.raises(InputError, match=message):
             open_samples(source, labels=option)
+
+
+@pytest.mark.parametrize(
+    "text", [rows(by_folder(SITES), "path,noisy_0,noisy_5", "{},{},north"), rows(SITES, "file,caption")]
+)
+def test_a_table_with_no_rival_labels_leaves_class_folders_alone(tmp_path, text):
+    write(tmp_path, *SITES)
+    table(tmp_path / "notes.csv", text)
+    assert read(tmp_path) == by_folder(SITES)
+
+
+PHOTOS = [f"{name}/{name}{number}" for name in ("ash", "elm") for number in range(3)]
+TRAIN, TEST = PHOTOS[:2] + PHOTOS[3:5], PHOTOS[2::3]
+
+
+def lines(names, line="{}"):
+    return "".join(line.format(name) + "\n" for name in names)
+
+
+def by_class(names):
+    return json.dumps({key: [name for name in names if name.startswith(key)] for key in ("ash", "elm")})
+
+
+def both(header, train, test):
+    return header + lines(TRAIN, train) + lines(TEST, test)
+
+
+LISTS = {
+    "Food-101": {
+        "meta/train.txt": lines(TRAIN),
+        "meta/test.txt": lines(TEST),
+        "meta/train.json": by_class(TRAIN),
+        "meta/test.json": by_class(TEST),
+        "meta/classes.txt": "ash\nelm\n",
+    },
+    "MIT Indoor": {"TrainImages.txt": lines(TRAIN, "{}.png"), "TestImages.txt": lines(TEST, "{}.png")},
+    "only a test list": {"testing_list.txt": lines(TEST, "images/{}.png")},
+    "VOC": {"Sets/Main/trainval.txt": lines(name[4:] for name in TRAIN), "Sets/Main/test.txt": lines(TEST)},
+    "trainval": {"trainval.txt": lines(PHOTOS), "train.txt": lines(TRAIN), "val.txt": lines(TEST)},
+    "JSON": {"splits.json": json.dumps({"classes": ["ash"], "about": {}, "train": TRAIN, "test": TEST})},
+    "a column": {"split.csv": both("image,set\n", "{},train", "{},test")},
+    "no header": {"partition.txt": both("", "{} train", "{} test")},
+    "a flag": {"index.csv": both("path,is_valid\n", "{}.png,False", "{}.png,True")},
+    "CUB-200": {
+        "images.txt": "".join(f"{at} {name}.png\n" for at, name in enumerate(PHOTOS, 1)),
+        "train_test_split.txt": "".join(f"{at} {int(name in TRAIN)}\n" for at, name in enumerate(PHOTOS, 1)),
+    },
+}
+
+
+def write_lists(root, files):
+    write(root, *(f"images/{name}.png" for name in PHOTOS))
+    for name, text in files.items():
+        table(root / name, text)
+
+
+@pytest.mark.parametrize("form", LISTS)
+def test_lists_of_splits_are_obeyed(tmp_path, form):
+    write_lists(tmp_path, LISTS[form])
+    for split, names in ("train", TRAIN), (None, TEST):
+        assert read(tmp_path, split=split) == {f"images/{name}.png": name[:3] for name in names}
+    assert not open_samples(tmp_path).warnings
+    assert open_samples(tmp_path, labels="folders").split == "all"
+
+
+def test_lists_divide_the_images_of_a_table_of_labels(tmp_path):
+    labels = rows({name: name[-1] for name in PHOTOS})
+    write_lists(tmp_path / "training_data", {**LISTS["MIT Indoor"], "labels.csv": labels})
+    for option in None, "training_data/labels.csv":
+        assert read(tmp_path, labels=option) == {f"training_data/images/{name}.png": "2" for name in TEST}
+
+
+def test_an_earlier_run_keeps_ignoring_the_lists(tmp_path):
+    write_lists(tmp_path, LISTS["MIT Indoor"])
+    assert open_samples(tmp_path, groups=EARLIER_CUT).split == "all"
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"train.txt": lines(PHOTOS), "test.txt": lines(TEST)}, "the split 'test', but .*train.txt"),
+        ({"list_eval_partition.txt": both("", "{} 0", "{} 2")}, "Line 1 .* has the split '0'"),
+        ({"test.txt": lines([*TEST, "ash/typo"])}, "Line 3 .* 'ash/typo'"),
+    ],
+)
+def test_unclear_lists_are_refused(tmp_path, files, message):
+    write_lists(tmp_path, files)
+    with pytest.raises(InputError, match=f"{message}.*--labels folders"):
+        open_samples(tmp_path)
+
+
+def test_one_of_several_folds_can_be_chosen(tmp_path):
+    write_lists(tmp_path, {"test1.txt": lines(TEST), "train2.txt": lines(TEST)})
+    assert len(read(tmp_path, labels="test1.txt")) == 2
+
+
+def test_a_list_cannot_train_on_the_test_folder(tmp_path):
+    write(tmp_path, "train/a/0.png", "train/b/1.png", "test/a/2.png")
+    table(tmp_path / "train.txt", "test/a/2.png")
+    with pytest.raises(InputError, match="in the train split, but its folder in test"):
+        open_samples(tmp_path)
+
+
+def workbook(path, **sheets):
+    book = openpyxl.Workbook()
+    for title, content in sheets.items():
+        sheet = book.create_sheet(title)
+        for row in content:
+            sheet.append(row)
+    book.save(path)
+    return path
+
+
+def test_a_workbook_is_a_table(tmp_path):
+    write(tmp_path, *SHARDS)
+    cells = [["Delivery 7"], [], ["Image", "Label"], *([number, number % 3] for number in range(6))]
+    path = workbook(tmp_path / "labels.xlsx", About=[["By", "me"], ["On", 3]], Data=cells)
+    expected = {name: str(number % 3) for number, name in enumerate(SHARDS)}
+    assert read(tmp_path) == read(path) == read(tmp_path, labels="labels.xlsx:Label") == expected
+    workbook(path, Train=cells[:-2], Test=[cells[2], *cells[-2:]])
+    assert read(tmp_path) == read(path) == dict(list(expected.items())[-2:])
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("labels.xls", "old", "Save it as .xlsx"),
+        ("labels.csv", "", "is empty"),
+        ("labels.json", " ", "is empty"),
+    ],
+)
+def test_batches_do_not_become_classes_when_the_table_cannot_be_read(tmp_path, name, text, cause):
+    write(tmp_path, *SHARDS)
+    table(tmp_path / name, text)
+    with pytest.raises(InputError, match=f"{name} .*{cause}.*--labels folders"):
+        load_splits(tmp_path)
 
 
 def test_a_run_and_a_certificate_keep_their_reading_or_name_the_option(tmp_path, monkeypatch, capsys):

@@ -31,7 +31,9 @@ def test_image_layouts(tmp_path, stored, expected):
     assert np.array_equal(npz.read_file(tmp_path / "test.npz").images, expected)
 
 
-@pytest.mark.parametrize("stored", [LABELS[:, None], LABELS / 1, LABELS.astype(np.uint8), list("abba")])
+@pytest.mark.parametrize(
+    "stored", [LABELS[:, None], LABELS / 1, LABELS.astype(np.uint8), list("abba"), np.eye(2)[LABELS]]
+)
 def test_label_layouts(tmp_path, stored):
     assert np.array_equal(load(tmp_path, label=stored).labels, LABELS)
 
@@ -46,7 +48,7 @@ def test_label_layouts(tmp_path, stored):
         ({"image": NCHW.reshape(4, -1)}, "NHWC or NCHW"),
         ({"image": NCHW[:0]}, "no images"),
         ({"label": LABELS[:3]}, "4 images but labels"),
-        ({"label": np.eye(2)[LABELS]}, "one-hot"),
+        ({"label": np.tri(2)[LABELS]}, "row 1 is not one-hot"),
         ({"label": LABELS - 1}, "from -1"),
         ({"label": LABELS * 10**12}, "outside"),
         ({"label": LABELS / 2}, "whole numbers"),
@@ -60,10 +62,21 @@ def test_bad_arrays_are_refused_with_the_file_name(tmp_path, arrays, message):
         load(tmp_path, **arrays)
 
 
+@pytest.mark.parametrize("keys", [("images", "labels"), ("X", "y"), ("data", "target"), ("arr_0", "arr_1")])
+def test_usual_keys(tmp_path, keys):
+    for name in "Training", "Testing":
+        np.savez(tmp_path / f"{name}.npz", **dict(zip(keys, (NCHW, LABELS), strict=True)))
+    test = load_splits(tmp_path).test
+    assert np.array_equal(test.images, NCHW) and np.array_equal(test.labels, LABELS)
+
+
 def test_wrong_keys_and_damage(tmp_path):
     path = tmp_path / "set.npz"
-    np.savez(path, x=NCHW, y=LABELS)
-    with pytest.raises(InputError, match=r"\['x', 'y'\]"):
+    np.savez(path, x=NCHW, images=NCHW, y=LABELS)
+    with pytest.raises(InputError, match="both 'images' and 'x'"):
+        load_splits(path)
+    np.savez(path, photos=NCHW, y=LABELS)
+    with pytest.raises(InputError, match=r"\['photos', 'y'\]"):
         load_splits(path)
     path.write_bytes(path.read_bytes()[:100])
     with pytest.raises(InputError, match="Cannot read .*set.npz"):
@@ -87,7 +100,7 @@ def test_splits_in_one_file(tmp_path, names):
 
 @pytest.mark.parametrize("labels", [np.arange(2000), np.arange(2000) % 2 * 50_000])
 def test_ids_are_not_class_numbers(tmp_path, labels):
-    with pytest.raises(InputError, match="train.npz look like .*IDs"):
+    with pytest.raises(InputError, match="train.npz .*look like .*IDs"):
         load(tmp_path, image=np.zeros((2000, 1, 1), np.uint8), label=labels)
 
 

@@ -5,7 +5,7 @@ import struct
 import numpy as np
 import pytest
 
-from timm_lipshift.data import load_splits, open_samples
+from timm_lipshift.data import EARLIER_CUT, load_splits, open_samples
 from timm_lipshift.errors import InputError
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (4, 5, 6), dtype=np.uint8)
@@ -30,7 +30,7 @@ def write(folder, pattern="{}-{}-idx{}-ubyte", pack=bytes):
         ("{}-{}-idx{}-ubyte", bytes),
         ("MNIST/raw/{}-{}-idx{}-ubyte.gz", gzip.compress),
         ("{}-{}-idx{}-ubyte.gz", bytes),
-        ("emnist-digits-{}-{}.idx{}-ubyte", bytes),
+        ("kmnist-{}-{}.idx{}-ubyte", bytes),
     ],
 )
 def test_layouts(tmp_path, pattern, pack):
@@ -67,3 +67,23 @@ def test_damage(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(InputError, match=message):
         load_splits(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "first", "mapping", "classes"),
+    [
+        ("letters", 1, "1 65 97\n2 66 98\n", ("A", "B")),
+        ("letters", 1, None, tuple("ABCDEFGHIJKLMNOPQRSTUVWXYZ")),
+        ("byclass", 0, "0 65\n1 97\n", ("A", "a")),
+    ],
+)
+def test_emnist_is_upright_and_has_its_letters(tmp_path, name, first, mapping, classes):
+    for split in "train", "test":
+        (tmp_path / f"emnist-{name}-{split}-images-idx3-ubyte").write_bytes(idx(IMAGES.swapaxes(1, 2)))
+        (tmp_path / f"emnist-{name}-{split}-labels-idx1-ubyte").write_bytes(idx(LABELS + first))
+    if mapping:
+        (tmp_path / f"emnist-{name}-mapping.txt").write_text(mapping)
+    test = load_splits(tmp_path).test
+    assert np.array_equal(test.images[:, 0], IMAGES)
+    assert (test.classes, test.labels.tolist()) == (classes, LABELS.tolist())
+    assert np.array_equal(load_splits(tmp_path, groups=EARLIER_CUT).test.images[:, 0], IMAGES.swapaxes(1, 2))

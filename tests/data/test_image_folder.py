@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from timm_lipshift.data import load_splits
+from timm_lipshift.data import EARLIER_CUT, load_splits, open_samples
 from timm_lipshift.errors import InputError
 
 RGB = np.random.default_rng(0).integers(0, 256, (4, 6, 3), dtype=np.uint8)
@@ -91,11 +91,12 @@ def test_mixed_sizes_need_img_size_and_are_antialiased(tmp_path):
         ((), "holds no images"),
         (("0.png", "1.png"), "not directly inside a class folder"),
         (("a/0.png", "a/1.png"), "fewer than 2 classes"),
-        (("Training/a/0.png", "Testing/a/0.png"), "not directly inside a class folder"),
+        (("north/a/0.png", "south/a/0.png"), "not directly inside a class folder"),
+        (("a/0.png", "b/0.png", "0.png"), "0.png is not directly"),
         (("train/0.png", "test/0.png"), "no train folder with classes"),
         ((*TRAIN, "train/loose.png"), "loose.png is not directly"),
-        ((*TRAIN, "testing/a/0.png"), "testing holds images"),
-        ((*TRAIN, "val/0.png"), "no class folders"),
+        ((*TRAIN, "test/a/0.png", "testing/a/0.png"), "test holds images"),
+        ((*TRAIN, "extra/a/0.png"), "extra holds images"),
         ((*TRAIN, "test/c/0.png"), "class 'c'"),
     ],
 )
@@ -133,5 +134,72 @@ def test_tiny_imagenet(tmp_path, form):
     assert (splits.test_name, splits.test.labels.tolist()) == ("val", [1, 0])
 
     write(root, "val/images/val_2.JPEG")
-    with pytest.raises(InputError, match="val_2.JPEG has no line"):
-        load_splits(root)
+    assert "no line for 1 of the 6 images, such as val/images/val_2.JPEG" in load_splits(root).warnings[0]
+
+
+def listed(source, split="all", **options):
+    samples = open_samples(source, split=split, **options)
+    return {sample.name: samples.classes[sample.label] for sample in samples}
+
+
+@pytest.mark.parametrize(
+    ("train", "test"),
+    [("Training", "Testing"), ("seg_train/seg_train", "seg_test/seg_test"), ("TrainSet/images", "test_set")],
+)
+def test_split_folders_as_people_name_them(tmp_path, train, test):
+    write(tmp_path, f"{train}/a/0.png", f"{train}/b/0.png", f"{test}/b/0.png", "seg_pred/seg_pred/0.png")
+    assert listed(tmp_path, None) == {f"{test}/b/0.png": "b"}
+    assert listed(tmp_path, "train") == {f"{train}/a/0.png": "a", f"{train}/b/0.png": "b"}
+    assert "no class folder for 1 of the 4 images" in open_samples(tmp_path).warnings[0]
+
+
+@pytest.mark.parametrize("name", ["no_label", "Unlabeled", "unlabelled", "not-annotated", "_unsorted"])
+def test_a_folder_that_means_no_label_is_no_class(tmp_path, name):
+    write(tmp_path, "a/0.png", "unknown/0.png", f"{name}/0.png")
+    assert listed(tmp_path) == {"a/0.png": "a", "unknown/0.png": "unknown"}
+    assert f"{name!r} means no label" in open_samples(tmp_path).warnings[0]
+    assert len(listed(tmp_path, groups=EARLIER_CUT)) == 3
+
+
+MASK = np.uint8(GREY > 128) * 255
+
+
+@pytest.mark.parametrize(
+    ("photo", "mask"),
+    [
+        ("{}/x (1).png", "{}/x (1)_mask.png"),
+        ("{}/x.png", "{}/x_mask_1.png"),
+        ("{}/x.jpg", "{}/mask_x.png"),
+        ("{}/x.jpg", "{}/x_segmentation.png"),
+        ("{}/Imgs/x.jpg", "{}/Imgs/x.png"),
+        ("{}/images/x.png", "{}/masks/x.png"),
+        ("images/{}/x.png", "masks/{}/x.png"),
+    ],
+)
+def test_masks_are_no_photos(tmp_path, photo, mask):
+    write(tmp_path, *map(photo.format, "ab"))
+    write(tmp_path, *map(mask.format, "ab"), pixels=MASK)
+    assert listed(tmp_path) == {photo.format(name): name for name in "ab"}
+    assert open_samples(tmp_path).warnings == (f"Left out 2 masks, such as {mask.format('a')}.",)
+
+
+def test_photos_that_only_sound_like_masks_are_kept(tmp_path):
+    names = ["mask/1.jpg", "mask/2_mask.jpg", "no_mask/1.jpg", "no_mask/1.png", "no_mask/2.jpg"]
+    write(tmp_path, *names)
+    write(tmp_path, "no_mask/2.png", pixels=MASK)
+    assert list(listed(tmp_path)) == names
+
+
+def test_a_picture_beside_the_class_folders_is_left_out(tmp_path):
+    write(tmp_path, "a/0.png", "a/1.png", "b/0.png", "b/1.png", "overview.png")
+    assert len(listed(tmp_path)) == 4 and "such as overview.png" in open_samples(tmp_path).warnings[0]
+
+
+def test_spellings_of_a_class_are_one_class(tmp_path):
+    write(tmp_path, "train/good/0.png", "train/good/1.png", "train/GOOD./0.png", "test/Good/0.png")
+    write(tmp_path, "train/HER2+/0.png", "train/HER2-/0.png")
+    splits = load_splits(tmp_path, validation_fraction=0)
+    assert splits.train.classes == ("HER2+", "HER2-", "good")
+    assert (splits.train.labels.tolist(), splits.test.labels.tolist()) == ([2, 0, 1, 2, 2], [2])
+    assert "'GOOD.' (1 image) counts as 'good'" in splits.warnings[0]
+    assert [sample.label for sample in open_samples(tmp_path / "test", classes=["bad", "good"])] == [1]

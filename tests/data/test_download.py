@@ -70,7 +70,7 @@ def test_downloads_once_and_again_after_damage(server, tmp_path):
 
 @pytest.mark.parametrize(
     ("fault", "cause"),
-    [("missing", "404"), ("stall", "timed out"), ("cut", "checksum"), ("wrong", "checksum")],
+    [("missing", "404"), ("stall", "timed out"), ("cut", "IncompleteRead"), ("wrong", "checksum")],
 )
 def test_a_failed_download_leaves_nothing_and_says_what_to_do(server, tmp_path, monkeypatch, fault, cause):
     server.fault = fault

@@ -1,7 +1,10 @@
 import io
+import logging
 import struct
 import sys
+import warnings
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pillow_heif
@@ -306,3 +309,17 @@ def test_heic_names_its_extra_even_when_skipped(tmp_path, monkeypatch):
         read(tmp_path / "a.heic")
     samples = open_samples(tmp_path, skip_corrupt=True)
     assert not list(samples) and "pip install 'pillow-heif>=" in samples.warnings[0]
+
+
+def test_decoding_in_threads_leaves_the_settings_of_the_process_as_they_were(tmp_path):
+    def settings():
+        handlers = [list(logging.getLogger(name).handlers) for name in ("imagecodecs", "tifffile")]
+        return PngImagePlugin.MAX_TEXT_CHUNK, handlers, list(warnings.filters)
+
+    text = PngImagePlugin.PngInfo()
+    text.add_itxt("XML:com.adobe.xmp", " " * 3_000_000, zip=True)
+    Image.fromarray(RGB).save(tmp_path / "a.png", pnginfo=text)
+    before = settings()
+    with ThreadPoolExecutor(4) as threads:
+        assert all(np.array_equal(pixels, RGB) for pixels in threads.map(read, [tmp_path / "a.png"] * 8))
+    assert settings() == before and before[0] == 1 << 20

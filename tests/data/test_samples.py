@@ -67,8 +67,8 @@ def test_arrays_come_unrounded(tmp_path, savez, stored):
 
 def test_bad_arrays_are_refused(tmp_path):
     path = tmp_path / "set.npz"
-    np.savez(path, image=NHWC, labels=[0, 1, 0, 1])
-    with pytest.raises(InputError, match="label=..."):
+    np.savez(path, image=NHWC, labels=[0, 1, 0])
+    with pytest.raises(InputError, match="4 images but labels"):
         open_samples(path)
     np.savez(path, image=NHWC / 100)
     with pytest.raises(InputError, match="floats from"):

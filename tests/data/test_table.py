@@ -21,7 +21,7 @@ def write(root, *names):
 
 
 def table(path, text, encoding="utf-8"):
-    path.parent.mkdir(exist_ok=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(text.encode(encoding))
     return path
 
@@ -64,17 +64,17 @@ def test_spellings(root, spelling):
     assert read(root) == EXPECTED
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252", "mac_roman"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252"])
 def test_encodings(root, encoding):
     assert read(table(root / "labels.csv", PLAIN, encoding)) == EXPECTED
 
 
-@pytest.mark.parametrize(("encoding", "name"), [("cp1251", "кот"), ("cp932", "ねこ"), ("gbk", "划痕")])
-def test_a_code_page_is_told_by_the_file_names_and_reported(tmp_path, encoding, name):
-    write(tmp_path, f"{name}.png", "b.png")
-    samples = open_samples(table(tmp_path / "labels.csv", f"{name}.png;{name}\nb.png;b", encoding))
-    assert samples.classes == ("b", name)
-    assert "save it as UTF-8" in samples.warnings[0]
+def test_another_code_page_is_never_misread_in_silence(tmp_path):
+    write(tmp_path, "кот.png", "b.png")
+    path = table(tmp_path / "labels.csv", "b.png;кот", "cp1251")
+    assert "save it as UTF-8" in open_samples(path).warnings[0]
+    with pytest.raises(InputError, match="Line 1 .* save the table as UTF-8"):
+        open_samples(table(path, "кот.png;a\nb.png;b", "cp1251"))
 
 
 def test_absolute_and_outside_paths_and_a_zip(root, tmp_path_factory):
@@ -169,7 +169,8 @@ def test_missing_and_unlisted_images(root):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("", "names no image"),
+        ("", "labels.csv is empty"),
+        ("file,label\n\n", "has a header but no rows"),
         ("file,label\nother.png,cat", "names no image"),
         (PLAIN.replace("dog", ""), "Line 3 .* has no label"),
         (PLAIN.replace("dog", "#N/A"), "Line 3 .* has no label"),
@@ -196,14 +197,14 @@ def test_a_guessed_column_and_an_empty_table_are_reported(root):
     table(root / "labels.csv", PLAIN.replace("label", "owner"))
     assert "'owner' gives the labels" in open_samples(root).warnings[0]
     table(root / "labels.csv", "file,label\n")
-    with pytest.raises(InputError, match="labels.csv labels none of these images"):
+    with pytest.raises(InputError, match="labels.csv has a header but no rows"):
         load_splits(root)
 
 
 def test_rival_tables_are_refused(root):
     table(root / "new.csv", PLAIN)
-    table(root / "old.csv", PLAIN)
-    with pytest.raises(InputError, match="new.csv and old.csv"):
+    table(root / "old.csv", PLAIN.replace("dog", "cat"))
+    with pytest.raises(InputError, match="new.csv gives images/b.png the label 'dog', but .*old.csv"):
         load_splits(root)
 
 
@@ -244,6 +245,13 @@ def test_one_hot_columns_name_the_classes(tmp_path, names, bits):
     lines = [f"{row}.png,3," + ",".join(bits[row % 3 == c] for c in range(3)) for row in range(4)]
     table(tmp_path / "_classes.csv", "\n".join([f"filename,width,{names}", *lines]))
     assert read(tmp_path) == {f"{row}.png": names.split(",")[row % 3].strip() for row in range(4)}
+
+
+@pytest.mark.parametrize(
+    "text", ["file,cat,Unlabeled\na 1.png,1,0\nb.png,0,1\né.png,1,0", PLAIN.replace("dog", "no label")]
+)
+def test_a_column_or_cell_that_means_no_label_is_no_class(root, text):
+    assert read(table(root / "labels.csv", text)) == {"images/a 1.png": "cat", "images/é.png": "cat"}
 
 
 def test_rows_that_are_not_one_hot(root):
