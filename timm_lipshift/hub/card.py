@@ -4,11 +4,12 @@ import json
 import math
 import shlex
 from collections.abc import Iterator, Sequence
+from functools import cache
 from pathlib import Path
 
 import yaml
 from huggingface_hub import EvalResult, ModelCardData
-from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from jinja2 import Environment, FileSystemLoader, StrictUndefined, Template
 
 from ..audit.figures import bound_text, interval_text, share_text
 from ..models.registry import is_users
@@ -20,6 +21,21 @@ from .records import DATASETS, HIDDEN_PATH, CardRecord, Stage
 
 def render_card(record: CardRecord, repo: str | None = None) -> str:
     """Give the card for the Hub repo `repo` or, without one, for the weights that ship in the package."""
+    title, architecture = repo.rpartition("/")[2] if repo else record.name, record.name.partition(".")[0]
+    return _template().render(
+        dict(record),
+        repo=repo,
+        title=title,
+        metadata=_metadata(record, title).to_yaml(),
+        architecture=architecture,
+        is_users=is_users(architecture),
+        dataset=DATASETS.get(record.dataset or ""),
+        commands=list(_commands(record.stages)),
+    )
+
+
+@cache
+def _template() -> Template:
     environment = Environment(
         loader=FileSystemLoader(Path(__file__).parent),
         undefined=StrictUndefined,
@@ -39,17 +55,7 @@ def render_card(record: CardRecord, repo: str | None = None) -> str:
         "json_list": json_list,
         "yaml": lambda values: yaml.safe_dump(values, sort_keys=False),
     }
-    title, architecture = repo.rpartition("/")[2] if repo else record.name, record.name.partition(".")[0]
-    return environment.get_template("card.md.jinja").render(
-        dict(record),
-        repo=repo,
-        title=title,
-        metadata=_metadata(record, title).to_yaml(),
-        architecture=architecture,
-        is_users=is_users(architecture),
-        dataset=DATASETS.get(record.dataset or ""),
-        commands=list(_commands(record.stages)),
-    )
+    return environment.get_template("card.md.jinja")
 
 
 def _metadata(record: CardRecord, title: str) -> ModelCardData:

@@ -12,6 +12,7 @@ from ..bounds.arithmetic import gamma
 
 _SQUARINGS = 5
 _ROUNDING = 2.0**-47  # for each term of a sum: 64 times float64's
+_MARGIN = 2.0**-22  # more than `ImageMap` adds to its own norm, so that a file never claims more
 
 
 class Resized(NamedTuple):
@@ -80,7 +81,8 @@ class AnyResize(nn.Module):
         norm = _norm_up(channels) * _norm_up(rows) * _norm_up(columns)
         # No entry is negative, so each sum, in the map and in its norm, errs by a share of itself.
         slope = norm * (count + height + width + sum(self.sides)) * _ROUNDING
-        return Resized(_mapped(channels, planes), norm + slope, slope * (count * height * width).sqrt())
+        gain, error = norm + slope + norm * _MARGIN, slope * (count * height * width).sqrt()
+        return Resized(_mapped(channels, planes), gain, error)
 
 
 def _norm_up(matrix: Tensor) -> Tensor:

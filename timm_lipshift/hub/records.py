@@ -212,6 +212,7 @@ _log = logging.getLogger(__name__)
 _CHOICES = (
     "model.activation",
     "model.form",
+    "model.global_pool",
     "loss.name",
     "optimizer.name",
     "optimizer.schedule",
@@ -305,7 +306,7 @@ def _flat(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, An
 def _public(key: str, value: Any) -> Any:
     if isinstance(value, list):
         return [_public(key, item) for item in value]
-    if value is None or isinstance(value, int | float):
+    if value in (None, "auto", "none") or isinstance(value, int | float):
         return value
     if key == "model.name":
         is_known = str(value) in SHIPPED or is_architecture(str(value)) or str(value).startswith("hf-hub:")
