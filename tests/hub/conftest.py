@@ -91,8 +91,15 @@ def stand_ins(monkeypatch, tmp_path):
     entries = {
         NANO: (nano, small_model("lipshiftv2", img_size=32, num_classes=10, **nano)),
         TINY: (
-            {"embed_dim": 12, "depths": (0, 0, 2), "skip_gains": True},
-            small_model("lipshift", embed_dim=4, depths=(0, 0, 1), num_classes=10, input_filter=False),
+            {"embed_dim": 12, "depths": (0, 0, 2)},
+            small_model(
+                "lipshift",
+                embed_dim=4,
+                depths=(0, 0, 1),
+                num_classes=10,
+                input_filter=False,
+                skip_gains=False,
+            ),
         ),
     }
     real = dict(SHIPPED)

@@ -217,7 +217,6 @@ _CHOICES = (
     "optimizer.name",
     "optimizer.schedule",
     "runtime.precision",
-    "runtime.compile",
 )
 
 
