@@ -121,7 +121,7 @@ def test_a_run_fits_it_on_the_training_images_and_fine_tuning_keeps_it(tmp_path)
 
     def damping(output, data, *more):
         words = ["--data", str(tmp_path / f"{data}.npz"), "--output", str(tmp_path / output), *more]
-        assert main(["train", *words, "max_steps=1", "data.flip=true"]) == 0
+        assert main(["train", *words, "max_steps=1", "data.flip=false", "data.crop_padding=0"]) == 0
         return open_model(tmp_path / output).stem.filter.damping
 
     def fitted(output, data, limit=None):

@@ -28,6 +28,7 @@ from timm_lipshift.training import load_config
 from timm_lipshift.training.loop import Trainer
 
 SMALL = "model.form=compact model.embed_dim=48 model.depths=[3,2] model.compact_depths=[2,2]"
+NO_TRIALS = ["data.flip=false", "data.crop_padding=0"]
 
 
 @pytest.fixture(
@@ -95,23 +96,14 @@ def test_every_variant_has_room_for_the_default_and_a_misfit_is_named():
 
 
 def train(output, *more):
-    return [
-        "train",
-        "--model",
-        "lipshift_t",
-        "--data",
-        "digits",
-        "--output",
-        str(output),
-        *SMALL.split(),
-        *more,
-    ]
+    words = ["train", "--model", "lipshift_t", "--data", "digits", "--output", str(output)]
+    return [*words, *SMALL.split(), *NO_TRIALS, *more]
 
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     output = tmp_path_factory.mktemp("compact")
-    assert main(train(output, "epochs=10", "batch_size=64", "data.flip=false")) == 0
+    assert main(train(output, "epochs=10", "batch_size=64")) == 0
     return output
 
 
@@ -225,7 +217,7 @@ def test_two_processes_train_as_one(tmp_path):
 
 @pytest.mark.parametrize("form", ["compact", "dense"])
 def test_fine_tuning_keeps_the_scales(run, tmp_path, form):
-    more = ["--epochs", "1", "data.flip=false", *["model.form=dense"] * (form == "dense")]
+    more = ["--epochs", "1", *NO_TRIALS, *["model.form=dense"] * (form == "dense")]
     assert main(["train", "--model", str(run), "--data", "digits", "--output", str(tmp_path), *more]) == 0
     assert load_config(tmp_path / "config.yaml").model.form == form
     assert results(tmp_path)["vra"] > results(run)["vra"] - 0.02

@@ -51,6 +51,17 @@ def test_logits_are_found_inside_a_result(end, features, x):
         torch.testing.assert_close(mode()(x), plain(x))
 
 
+@pytest.mark.parametrize("several_in_training", [False, True])
+def test_a_result_may_have_another_form_in_training(several_in_training, x):
+    class Auxiliary(Net):
+        def forward(self, x):
+            logits = super().forward(x)
+            return (logits, 2 * logits) if self.training == several_in_training else logits
+
+    model = certifiable(Auxiliary(lambda logits, _: logits), SIZE)
+    torch.testing.assert_close(model.train()(x), model.eval()(x))
+
+
 def test_an_ambiguous_result_names_the_argument_that_decides(x):
     net = Net(lambda logits, features: (features.tanh(), logits))
     with pytest.raises(CertificationError, match=r"output=0 of size \(12,\), output=1 of size \(3,\)"):

@@ -149,11 +149,11 @@ class CertifiableNetwork(CertifiedModel):
     def _through_net(self, x: Tensor) -> Tensor:
         x = x if self.mean is None else x - self.mean
         result = self.net(x if self.std is None else x / self.std)
+        if isinstance(result, Tensor) and (self.output is None or self.net.training):
+            return result
         if self.output is not None:
             return chosen_tensor(result, self.output)
-        if isinstance(result, Tensor):
-            return result
-        # This is the constructor's first record, after which it chooses among these.
+        # The constructor chooses among these. Or only training gives several, as with an auxiliary head.
         tensors = tensors_in(result)
         self._output_keys = ["logits"] if "logits" in tensors else list(tensors)
         return tensors[self._output_keys[0]] if tensors else result
@@ -309,8 +309,9 @@ def _require_same_if_it_runs(graph: Graph, net: nn.Module, x: Tensor) -> None:
         found = _own_pass(net, x)
     except Exception:  # the user's code may raise anything
         return
-    is_same = isinstance(found, Tensor) and found.numel() == (expected := graph.run(x)).numel()
-    is_same = is_same and _agree(expected, found.reshape(expected.shape))
+    expected, is_same = graph.run(x), False
+    if isinstance(found, Tensor) and found.numel() == expected.numel():
+        is_same = _agree(expected, found.reshape(expected.shape))
     with suppress(CertificationError):
         other = record(net, x)
         is_same = is_same and _work(graph) == _work(other) and _constants_agree(graph, other)

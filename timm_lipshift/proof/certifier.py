@@ -18,7 +18,8 @@ from .engine import Chunk, Watch
 from .integrity import require_no_global_hooks
 
 PIXELS_PER_CHUNK = 128 * 32 * 32
-_GPU_CHUNKS = 8  # a GPU needs filling, and has no cache to stay in
+"""In float32. Float64 takes a quarter, or the allocator would fetch fresh pages for every layer."""
+_GPU_CHUNKS = 16  # a GPU needs filling, and has no cache to stay in
 _OUTPUTS_PER_CHUNK = 2**21
 
 
@@ -84,7 +85,7 @@ class Certifier:
         self.ceilings, self.norm_rates = (errors.new_tensor(part) for part in zip(*limits, strict=True))
 
     def chunks(self, pixels: Tensor, watch: Watch = None) -> Iterator[Chunk]:
-        by_pixels = PIXELS_PER_CHUNK // (pixels.shape[2] * pixels.shape[3] * (2 if self.is_float64 else 1))
+        by_pixels = PIXELS_PER_CHUNK // (pixels.shape[2] * pixels.shape[3] * (4 if self.is_float64 else 1))
         by_pixels *= _GPU_CHUNKS if pixels.is_cuda else 1
         for part in pixels.split(max(1, min(by_pixels, _OUTPUTS_PER_CHUNK // math.prod(self.sizes[-1])))):
             outputs, norms = self.run(part.double() if self.is_float64 else part, False, watch)
