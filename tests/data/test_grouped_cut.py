@@ -16,7 +16,9 @@ from timm_lipshift.errors import InputError
 COUNT = 60
 
 
-def parts_table(root, header="part_id", cell=lambda number: f"p{number // 3}"):
+def parts_table(
+    root, header="part_id", cell=lambda number: ("p{}", "P{}", "p{}.")[number % 3].format(number // 3)
+):
     """Each image is filled with its number. Three in a row show one part."""
     write(root, *(f"{number:02}.png" for number in range(COUNT)))
     lines = [f"{number:02}.png,{'ab'[number // 3 % 2]},{cell(number)}" for number in range(COUNT)]

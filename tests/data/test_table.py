@@ -1,9 +1,13 @@
+import json
 import shutil
 import unicodedata
+from contextlib import suppress
 from urllib.parse import quote
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from PIL import Image
 
 from timm_lipshift.data import load_splits, open_samples
@@ -252,6 +256,35 @@ def test_one_hot_columns_name_the_classes(tmp_path, names, bits):
 )
 def test_a_column_or_cell_that_means_no_label_is_no_class(root, text):
     assert read(table(root / "labels.csv", text)) == {"images/a 1.png": "cat", "images/é.png": "cat"}
+
+
+@pytest.mark.parametrize("spelling", ["CAT", "cat.", "ｃａｔ", "c\u200bat"])
+def test_a_slip_in_one_cell_makes_no_class(root, spelling):
+    samples = open_samples(table(root / "labels.csv", PLAIN.replace("é.png,cat", f"é.png,{spelling}")))
+    first, dog, second = (sample.label for sample in samples)
+    assert first == second != dog and len(samples.classes) == 2
+
+
+def test_an_empty_column_of_labels_is_named(root):
+    table(root / "labels.csv", PLAIN.replace("cat", "").replace("dog", ""))
+    with pytest.raises(InputError, match="^There are no labels in the column 'label'"):
+        load_splits(root)
+
+
+CELLS = st.sampled_from(
+    ["b.png", "é", "label", "split", "train", "1", "0", "", '"', "#", "/", "..", "\0", "{", "a b"]
+)
+
+
+@settings(max_examples=150)
+@given(st.lists(st.lists(CELLS, max_size=4), max_size=4), st.sampled_from([",", " ", "json"]))
+def test_any_table_is_read_or_refused(root, rows, form):
+    for old in root.glob("labels.*"):
+        old.unlink()
+    text = json.dumps(rows) if form == "json" else "\n".join(map(form.join, rows))
+    for source in table(root / ("labels.json" if form == "json" else "labels.csv"), text), root:
+        with suppress(InputError):
+            assert read(source, split="all").keys() <= EXPECTED.keys()
 
 
 def test_rows_that_are_not_one_hot(root):

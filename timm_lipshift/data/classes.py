@@ -27,13 +27,15 @@ def composed(name: str) -> str:
 
 def wording(name: str) -> str:
     """What `GOOD`, `good.` and `good` have in common. Single letters keep their case, as in handwriting."""
-    words = re.sub(r"[\s_]+", " ", composed(name)).rstrip(".,; ").lstrip()
+    plain = re.sub("[\u200b\ufeff\xad]", "", unicodedata.normalize("NFKC", composed(name)))
+    words = re.sub(r"[\s_]+", " ", plain).rstrip(".,; ").lstrip()
     return words.casefold() if len(words) > 1 else words or name
 
 
 def loose_name(name: str) -> str:
     """The `wording`, without the zeros that folders put before class numbers so that they sort."""
-    return name.lstrip("0") or "0" if re.fullmatch("[0-9]+", name) else wording(name)
+    words = wording(name)
+    return words.lstrip("0") or "0" if re.fullmatch("[0-9]+", words) else words
 
 
 def means_no_label(name: str) -> bool:

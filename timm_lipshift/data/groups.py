@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from ..errors import InputError
-from .classes import composed
+from .classes import composed, loose_name
 from .fingerprints import fingerprints
 from .pixels import Scale, to_uint8
 from .table import Table, counted
@@ -74,7 +74,8 @@ def by_columns(table: Table) -> np.ndarray:
     """Each row's group, numbered by its first row. Images are joined if any column joins them."""
     links = []
     for cells in table.groups.values():
-        keys = np.array([_key(cell) for cell in cells.tolist()], dtype=object)
+        # To join two parts that are spelt alike costs little. To part one would flatter the model.
+        keys = np.array([loose_name(cell).casefold() for cell in cells.tolist()], dtype=object)
         rows = np.flatnonzero([key not in _UNKNOWN for key in keys])
         links.append(_equal(rows, keys[rows]))
     return _joined(np.arange(len(table)), links)

@@ -46,7 +46,7 @@ def read_table(path: Path, options: Options) -> Found:
     reading.splits = {
         file: splits.get(file, "train" if splits else UNSPLIT) for table in tables for file in table.rows
     }
-    return _rows(reading, options, f"{path} gives no labels to train on. Add a column headed 'label'.")
+    return _rows(reading, options, f"{path} gives no labels to train on. Fill a column headed 'label'.")
 
 
 def read(tree: FileTree, options: Options) -> Found:
@@ -90,6 +90,9 @@ def _decide(tree: FileTree, images: list[RelativePath], folders: Folders, option
         reading.labelling = chosen_tables(named or others, choice.column, tree.root)
     elif not choice.folders:
         reading.labelling = deciding_tables(others, folders, reading.remarks)
+    for table in [] if choice.folders or reading.labelling else named or others:
+        if table.columns.stated and not table.labels:
+            reading.remarks.append(f"There are no labels in {table.description}.")
     reading.labels = _labels(reading, folders)
 
     if not (choice.folders or any(table.splits or not table.labels for table in named)):

@@ -41,9 +41,7 @@ def read_folder(folder: Path, groups: str | None) -> Found:
             raise InputError(f"Both {files[split]} and {path} hold the {split} split. Keep one of them.")
     classes = read_classes(files["train"]) if "train" in files else None
     paths = {split: files[split] for split in SPLIT_NAMES if split in files}
-    return {
-        split: _read(path, _arrays(path).get(UNSPLIT, {}), groups, classes) for split, path in paths.items()
-    }
+    return {split: _read(path, _only_split(path), groups, classes) for split, path in paths.items()}
 
 
 def read_splits(path: Path, groups: str | None) -> Found:
@@ -57,7 +55,7 @@ def list_images(path: Path) -> list[StoredImages]:
 
 def read_file(path: Path) -> ImageSet:
     """All of one labelled file, in memory."""
-    rows = _read(path, _arrays(path).get(UNSPLIT, {}), None)
+    rows = _read(path, _only_split(path), None)
     if rows.labels is None:
         raise InputError(rows.origin)
     blocks = rows.images.read(np.arange(len(rows.images)), None)
@@ -77,6 +75,13 @@ def _arrays(path: Path) -> dict[str, dict[str, str]]:
     whole = found.pop(UNSPLIT)
     splits = {split: arrays for split, arrays in found.items() if not arrays.keys().isdisjoint(_IMAGES)}
     return splits if splits and "image" not in whole else {UNSPLIT: whole}
+
+
+def _only_split(path: Path) -> dict[str, str]:
+    arrays, *others = _arrays(path).values()
+    if others:
+        raise InputError(f"{path} holds several splits. Pass that file as the data.")
+    return arrays
 
 
 def _one_of(keys: Sequence[str], arrays: dict[str, str], path: Path) -> str | None:

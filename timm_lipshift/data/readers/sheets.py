@@ -100,7 +100,7 @@ def read_workbook(content: bytes, origin: str) -> list[Sheet]:
         raise InputError(
             f"{origin} cannot be read as a workbook ({error}). Save it as .xlsx or CSV."
         ) from error
-    return sheets
+    return sheets or [Sheet([], "Row")]
 
 
 def read_parquet(content: bytes, origin: str) -> Sheet:

@@ -2,6 +2,7 @@
 
 import re
 
+from ..classes import wording
 from ..table import SPLIT_NAMES
 
 TRAIN_OR_VAL = "trainval"
@@ -15,7 +16,7 @@ _SPLITS = {
 
 
 def split_of_word(word: str) -> str | None:
-    return _SPLITS.get(word.lower())
+    return _SPLITS.get(wording(word))
 
 
 def split_named(name: str) -> str | None:
