@@ -28,6 +28,7 @@ class Draw(NamedTuple):
     factors: torch.Tensor | None = None
     erasures: torch.Tensor | None = None
     """[N, 4]: boxes, as top, left, bottom and right."""
+    vertical_flips: torch.Tensor | None = None
 
 
 class Batches:
@@ -48,6 +49,7 @@ class Batches:
         seed: int,
         crop_padding: int = 0,
         flip: bool = False,
+        vertical_flip: bool = False,
         jitter: float = 0.0,
         erase: int = 0,
         cutmix: float = 0.0,
@@ -74,7 +76,7 @@ class Batches:
         if not 0 <= balance <= 1:
             raise InputError(f"balance must lie between 0 and 1, not {balance}.")
         self._jitter, self._erase, self._cutmix, self._mixup = jitter, erase, cutmix, mixup
-        self._device = torch.device(device)
+        self._vertical_flip, self._device = vertical_flip, torch.device(device)
         # A set that is too large for the device stays where it is, and each batch is sent on its own.
         home = self._device if fits_on(self._device, real.images.nbytes) else real.images.device
         self._real = real.images.to(home), real.labels.to(home)
@@ -107,7 +109,7 @@ class Batches:
         if step < 0:
             raise InputError(f"The step must be 0 or more, not {step}.")
         draw = Draw(*self._images_at(step))
-        if self._crop_padding or self._flip:
+        if self._crop_padding or self._flip or self._vertical_flip:
             draw = self._with_crops(draw, step, min(1, self._crop_padding) if mild else self._crop_padding)
         if (self._cutmix or self._mixup) and not mild:
             draw = self._with_partners(draw, step)
@@ -139,7 +141,8 @@ class Batches:
         rng = generator(self._seed, Purpose.AUGMENTATION, step)
         shifts = rng.integers(-padding, padding, (self._batch_size, 2), endpoint=True)
         flips = (rng.random(self._batch_size) < 0.5) & self._flip
-        return draw._replace(shifts=self._own(shifts), flips=self._own(flips))
+        vertical = self._own(rng.random(self._batch_size) < 0.5) if self._vertical_flip else None
+        return draw._replace(shifts=self._own(shifts), flips=self._own(flips), vertical_flips=vertical)
 
     def _with_partners(self, draw: Draw, step: int) -> Draw:
         """The chance of taking the partner's label is the share that it shows, so any loss will do."""
@@ -267,6 +270,8 @@ def augmented(draw: Draw) -> torch.Tensor:
         images = torch.lerp(images.float(), draw.partners.float(), opacity)
     if draw.shifts is not None and draw.flips is not None:
         images = crop_and_flip(images, draw.shifts, draw.flips)
+    if draw.vertical_flips is not None:
+        images = torch.where(draw.vertical_flips[:, None, None, None], images.flip(2), images)
     if draw.factors is None and draw.erasures is None:
         return images.to(torch.float32, memory_format=torch.channels_last) / 255
     images = images / 255
