@@ -7,6 +7,7 @@ import gc
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import import_module
 from io import TextIOWrapper
 from pathlib import Path
@@ -22,7 +23,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parse(argv)
     _import_package()
     if isinstance(sys.stdout, TextIOWrapper):  # a name that the terminal cannot show is no reason to fail
-        sys.stdout.reconfigure(errors="backslashreplace")
+        with suppress(OSError):  # its descriptor was redirected to a pipe after it was opened
+            sys.stdout.reconfigure(errors="backslashreplace")
     return _run(args)
 
 
