@@ -3,7 +3,7 @@
 from .bounds import Certificate
 from .errors import CertificationError, InputError
 from .models import CertifiedModel, LipShiFT, LipShiFTv2
-from .networks import CertifiableNetwork, certifiable
+from .networks import CertifiableNetwork, certifiable, check_rule, register_rule
 from .proof import Certifiable, LayerBound
 
 __version__ = "0.3.0"
@@ -19,4 +19,6 @@ __all__ = [
     "LipShiFT",
     "LipShiFTv2",
     "certifiable",
+    "check_rule",
+    "register_rule",
 ]

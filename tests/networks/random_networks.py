@@ -3,6 +3,7 @@
 import random
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 
@@ -33,6 +34,48 @@ def add_in_place(x, branch):
     return y.relu_()
 
 
+def written_in_parts(x, branch):
+    wide = x.new_zeros(len(x), 2 * x.shape[1] + 1, *x.shape[2:])
+    wide[:, 1::2] = branch(x)
+    wide[:, :-1:2] += x
+    wide[:, -1] = 0.25
+    return wide
+
+
+class Householder(nn.Module):
+    """Reflects each pair of channels that lies beyond a line. Its rounded sines leave a tiny step there."""
+
+    def __init__(self, channels):
+        super().__init__()
+        self.angles = nn.Parameter(3 * torch.randn(channels // 2, 1, 1))
+
+    def forward(self, z):
+        (x, y), sin, cos = z.chunk(2, 1), self.angles.sin(), self.angles.cos()
+        side = x * (self.angles / 2).sin() - y * (self.angles / 2).cos()
+        first = x * (side <= 0) + (x * cos + y * sin) * (side > 0)
+        return torch.cat([first, y * (side <= 0) + (x * sin - y * cos) * (side > 0)], 1)
+
+
+class ConvBlock(nn.Module):
+    """An SLL block. A `step` above 2 breaks its bound of 1."""
+
+    def __init__(self, channels, step=2.0, activation=nn.ReLU, inner=6, taps=3, **geometry):
+        super().__init__()
+        self.conv = nn.Conv2d(channels, inner, taps, **({"padding": taps // 2} | geometry))
+        self.q, self.activation, self.step = nn.Parameter(torch.randn(inner)), activation(), step
+
+    def rates(self):
+        w, q = self.conv.weight, self.q.exp()
+        gram = F.conv2d(w, w, padding=w.shape[-1] - 1).abs().sum((2, 3))
+        return (self.step * q / (gram @ q))[:, None, None]
+
+    def forward(self, x):
+        conv, hidden = self.conv, self.rates() * self.activation(self.conv(x))
+        return x - F.conv_transpose2d(
+            hidden, conv.weight, None, conv.stride, conv.padding, 0, conv.groups, conv.dilation
+        )
+
+
 ACTIVATIONS = [
     *(
         nn.ReLU,
@@ -52,6 +95,13 @@ ACTIVATIONS = [
     lambda: nn.PReLU(init=1.3),
     lambda: nn.Hardtanh(-0.3, 0.7),
     lambda: Call(torch.abs),
+    lambda: nn.CELU(0.7),
+    lambda: nn.Softplus(2.0, 30),
+    nn.LogSigmoid,
+    nn.Softshrink,
+    lambda: Call(lambda x: x * x.sigmoid()),
+    lambda: Call(lambda x: torch.sigmoid(-1.702 * x) * x),
+    lambda: Call(lambda x: x * F.hardsigmoid(x)),
 ]
 
 
@@ -104,6 +154,16 @@ def part(draw, channels):
             lambda: Call(lambda x, f: torch.maximum(x, f(x)), same()),
             lambda: Call(lambda x, f: f(x.movedim(1, 3)).movedim(3, 1), nn.Linear(channels, 2)),
             lambda: Call(add_in_place, same()),
+            lambda: Call(written_in_parts, same()),
+            lambda: Call(lambda x, f: torch.stack([x, f(x), -x]).mean(0), same()),
+            lambda: Call(lambda x, f: (x**2 + 0.5 * f(x) ** 2 + 1e-3).sqrt(), same()),
+            lambda: Call(lambda x, f: torch.cat([x[:, :, :1], f(x[:, :, 1:])], 2), same()),
+            lambda: Call(lambda x: torch.where(x > 0.1, x, 0.3 * x + 0.07)),
+            lambda: nn.Sequential(nn.Conv2d(channels, 4, 1), Householder(4)),
+            lambda: ConvBlock(channels, draw.choice([2, 9]), draw.choice(ACTIVATIONS)),
+            lambda: nn.Sequential(nn.ConvTranspose2d(channels, 2, kernel, stride, 1), batch_norm(2)),
+            lambda: nn.Upsample(sides, mode=draw.choice(["nearest", "bilinear", "bicubic"])),
+            lambda: draw.choice([nn.Softmax, nn.LogSoftmax])(draw.randint(1, 3)),
         ]
     )()
 

@@ -14,7 +14,7 @@ import timm
 import torch
 import torch.nn.functional as F
 from PIL import Image
-from random_networks import Call, add_in_place, batch_norm, max_min
+from random_networks import Call, ConvBlock, Householder, add_in_place, batch_norm, max_min, written_in_parts
 from torch import nn
 
 from lipshift_cli import main
@@ -28,11 +28,6 @@ SIZE = (3, 4, 4)
 def small(*middle):
     torch.manual_seed(0)
     return nn.Sequential(nn.Conv2d(3, 4, 3, padding=1), *middle, nn.Flatten(), nn.Linear(64, 2))
-
-
-def written_through_a_view(x):
-    x[:, :2].mul_(100)
-    return x
 
 
 def aliased_if_channels_last(x):
@@ -54,10 +49,13 @@ def swallowing(x):
         (nn.GroupNorm(2, 4), "native_group_norm"),
         (nn.BatchNorm2d(4, track_running_stats=False), "running statistics"),
         (nn.Softmax(0), "batch's dimension"),
-        (nn.Softplus(), "softplus"),
-        (nn.ConvTranspose2d(4, 4, 1), "transposed"),
+        (nn.Softplus(threshold=2), "jumps at a threshold"),
+        (nn.CELU(-1.0), "positive constants"),
+        (Call(lambda x: x * (x + 1).sigmoid()), "a product"),
+        (Call(lambda x: x * x.flip(1).sigmoid()), "a product"),
+        (Call(lambda x: torch.fft.irfft2(torch.fft.rfft2(x))), "FFT"),
         (nn.LPPool2d(3, 1), "'pow'"),
-        (Call(lambda x: x * x.sigmoid()), r"'mul' in 1 \(Call\): a product"),
+        (Call(lambda x: x * x.tanh()), r"'mul' in 1 \(Call\): a product"),
         (Call(lambda x: x * x), "product"),
         (Call(lambda x: (x * x - 1).sqrt()), "product"),
         (Call(lambda x: x.abs().sqrt()), "'sqrt'"),
@@ -77,9 +75,7 @@ def swallowing(x):
         (Call(lambda x: torch.from_numpy(x.detach().numpy())), "numpy"),
         (Call(lambda x: x + x.sort(1)[1]), "positions"),
         (Call(lambda x: x.half().float()), "float16"),
-        (Call(lambda x: torch.zeros(x.shape).add_(x)), "add_"),
         (Call(lambda x: x * 100 if type(x) is torch.Tensor else x), "own logits"),
-        (Call(written_through_a_view), "through a view"),
         (Call(lambda x: F.pad(x[..., 1:].add_(x[..., :-1], alpha=1e-4), (0, 1))), "just written"),
         (Call(aliased_if_channels_last), "channels-last"),
         (Call(lambda x: x * 1.0001 if len(x) > 1 else x), "one image"),
@@ -103,7 +99,7 @@ def test_all_else_is_refused_by_name(layer, words):
         (lambda: certifiable(small(), SIZE, mean=(1, 2)), "each of 3"),
         (lambda: certifiable(small(), SIZE, classes=["one"]), "2 classes"),
         (lambda: certifiable(small().half(), SIZE), r"net.float\(\)"),
-        (lambda: certifiable(nn.Conv2d(3, 3, 1), SIZE), "one tensor of logits"),
+        (lambda: certifiable(nn.Conv2d(3, 3, 1), SIZE).certify(torch.rand(SIZE)), "output_bounds"),
         (lambda: certifiable(small(), SIZE).certify(torch.rand(3, 8, 8)), "Resize"),
         (lambda: certifiable(small(), SIZE).certify(torch.rand(SIZE) - 1), "already normalised"),
     ],
@@ -111,6 +107,25 @@ def test_all_else_is_refused_by_name(layer, words):
 def test_bad_input_is_named(call, words):
     with pytest.raises(ValueError, match=words):
         call()
+
+
+def test_a_refusal_lists_every_operation_with_its_modules():
+    layers = (
+        nn.LayerNorm(4),
+        nn.ReLU(),
+        Call(lambda x: x * x.tanh()),
+        nn.LayerNorm(4),
+        Call(torch.Tensor.exp_),
+    )
+    with pytest.raises(CertificationError) as caught:
+        certifiable(small(*layers, Call(lambda x: x.flip(0).roll(1, 0))), SIZE)
+    assert [line.split(":")[0] for line in str(caught.value).splitlines()] == [
+        "Cannot certify these 4 operations",
+        "- 'native_layer_norm' in 1 (LayerNorm), 4 (LayerNorm)",
+        "- 'exp_' in 5 (Call)",
+        "- 'flip' in 6 (Call)",
+        "- 'mul' in 3 (Call)",
+    ]
 
 
 def test_the_bound_follows_weights_settings_and_hooks():
@@ -208,7 +223,7 @@ def test_in_eval_mode_the_model_follows_edits_and_gives_gradients():
     for edit in (
         lambda: net[0].weight.data.mul_(2),
         lambda: setattr(net[2], "negative_slope", 0.5),
-        lambda: net.insert(1, nn.Softplus().eval()),  # which has no proof
+        lambda: net.insert(1, nn.Softsign().eval()),  # which has no proof
         lambda: net.pop(1),
         lambda: net.register_forward_hook(lambda module, args, logits: seen.append(logits) or -logits),
     ):
@@ -225,6 +240,8 @@ def test_a_full_convolution_on_a_huge_map_is_refused_before_it_runs():
     for net in (network(3), network(2, 2, 1), network(3, dilation=990), network(3, padding_mode="circular")):
         with pytest.raises(CertificationError, match="too many pixels.*LIPSHIFT_NO_LIMITS"):
             certifiable(net, (1, 2000, 2000))
+    with pytest.raises(CertificationError, match="too many pixels"):
+        certifiable(nn.ConvTranspose2d(1, 2, 3), (1, 2000, 2000))
     assert certifiable(network(2, 2), (1, 400, 400)).num_classes == 2
     assert certifiable(network(7, 2, 3, padding_mode="circular"), (1, 256, 256)).num_classes == 2
 
@@ -276,6 +293,25 @@ def test_an_exported_file_gives_the_same_certificates_and_unpickles_nothing(expo
     for file in (exported, tmp_path / "frozen.pt2"):
         assert (
             open_stored(file)[0].certify(x, exact=True).radius.allclose(model.certify(x, exact=True).radius)
+        )
+
+
+def test_files_hold_blocks_switches_and_other_linear_operations(tmp_path):
+    torch.manual_seed(0)
+    resized = (
+        nn.ConvTranspose2d(4, 2, 2, 2),
+        nn.Upsample(4, mode="bilinear"),
+        Call(lambda x: x.repeat(1, 2, 1, 1)),
+    )
+    middle = ConvBlock(4), Householder(4), nn.Softplus(), Call(lambda x: x * x.sigmoid()), *resized
+    model, x = certifiable(small(*middle).eval(), SIZE), torch.rand(2, *SIZE)
+    padded = certifiable(small(Call(written_in_parts, nn.Identity()), nn.Conv2d(9, 4, 1)).eval(), SIZE)
+    for source, module in ((model, model), (model, model.frozen()), (padded, padded.frozen())):
+        torch.export.save(torch.export.export(module, (x,)), tmp_path / "net.pt2")
+        assert (
+            open_stored(tmp_path / "net.pt2")[0]
+            .certify(x)
+            .radius.allclose(source.certify(x).radius, rtol=1e-4)
         )
 
 

@@ -4,67 +4,27 @@ import itertools
 import math
 import os
 import random
-from copy import deepcopy
 
 import mpmath
 import pytest
 import torch
 import torch.nn.functional as F
+from oracle import dense, norm_of, require_sound
 from random_networks import ACTIVATIONS, Call, batch_norm, convolution, group_sort_2, max_min, random_network
 from torch import nn
-from torch.autograd.functional import jacobian
 
 from timm_lipshift import certifiable
 from timm_lipshift.bounds.entrywise import CURVES, curve_roundings
-from timm_lipshift.bounds.flow import rounding_errors
+from timm_lipshift.bounds.joint import Slopes
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'", "ignore:This network's proven")
 SEEDS = range(int(os.environ.get("LIPSHIFT_TEST_GRAPHS", 50)))
 
 
-def dense(function, x):
-    return jacobian(lambda x: function(x[None]).flatten(), x, vectorize=True).flatten(1)
-
-
-def norm_of(layer, size):
-    """Give the proven bound of a layer alone, and the norm of its Jacobian."""
-    net = nn.Sequential(layer, nn.Flatten()).double().eval()
-    true = torch.linalg.matrix_norm(dense(net, torch.rand(size, dtype=torch.float64)), 2)
-    return certifiable(net, size).lipschitz_constant(), float(true)
-
-
 @pytest.mark.parametrize("seed", SEEDS)
 def test_random_graphs_hold_against_jacobians_attacks_and_their_own_rounding(seed):
     net, size = random_network(seed)
-    model = certifiable(net, size, mean=0.4, std=torch.rand(size[0]) + 0.2).requires_grad_(False)
-    wide, x = deepcopy(model).double(), torch.rand(4, *size)
-    wide.net = net.double()  # closures are not copied
-    margins, constant = wide.margin_lipschitz(), wide.lipschitz_constant()
-    for point in x.double():
-        matrix = dense(wide, point)
-        assert torch.linalg.matrix_norm(matrix, 2) <= constant
-        assert (torch.cdist(matrix, matrix, compute_mode="donot_use_mm_for_euclid_dist") <= margins).all()
-
-    label, radius, _ = wide.certify(x.double(), exact=True)
-    assert label.equal(wide(x.double()).argmax(1))
-    change, length = torch.zeros_like(x.double()), radius.clamp_max(1e3).view(-1, 1, 1, 1)
-    for _ in range(5):
-        logits = wide(x + change.requires_grad_())
-        assert (logits.argmax(1) == label)[radius > 0].all()
-        rival = logits.scatter(1, label[:, None], -math.inf).amax(1) - logits.gather(1, label[:, None])[:, 0]
-        step = F.normalize(torch.autograd.grad(rival.sum(), change)[0], dim=(1, 2, 3))
-        change = F.normalize(change.detach() + length * step, dim=(1, 2, 3)) * length * (1 - 1e-12)
-
-    net.float()
-    assert all((model.certify(x, exact=exact).radius <= radius).all() for exact in (None, False))
-    proof, results, truths = model._proof(), {}, {}
-    proof.graph.run(x, visit=results.__setitem__)
-    proof.graph.run(x.double(), proof._wide_constants(x.device), truths.__setitem__)
-    steps = proof.steps
-    norms = {step: results[node].reshape(4, -1).double().norm(dim=1) for node, step in steps.step_of.items()}
-    errors = rounding_errors(steps.steps, steps.bounds, norms, torch.zeros(4).double(), False).total
-    for node, step in steps.step_of.items():
-        assert ((results[node] - truths[node]).reshape(4, -1).norm(dim=1) <= errors[step].base).all()
+    require_sound(net, size, mean=0.4, std=torch.rand(size[0]) + 0.2)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -126,7 +86,8 @@ def test_max_pooling_counts_the_windows_that_share_a_peak(kernel, stride, dilati
 def test_activations_keep_to_their_slopes(make):
     layer = make().double()
     steps = certifiable(nn.Sequential(nn.Flatten(), layer), (1, 1, 2))._proof().steps
-    ((low, high),), x = steps.slopes.values(), torch.linspace(-25, 25, 50001, dtype=torch.float64)
+    *_, (_, (low, high), _) = steps.activations.values()
+    x = torch.linspace(-25, 25, 50001, dtype=torch.float64)
     slopes = layer(x).diff() / x.diff()
     assert low - 1e-9 <= slopes.min() and slopes.max() <= high + 1e-9
 
@@ -140,13 +101,18 @@ def test_activations_keep_to_their_slopes(make):
         "silu": lambda x: x * mpmath.sigmoid(x),
         "mish": lambda x: x * mpmath.tanh(mpmath.log1p(mpmath.exp(x))),
         "hardswish": lambda x: x * min(max(x + 3, 0), 6) / 6,
+        "logsigmoid": lambda x: -mpmath.log1p(mpmath.exp(-x)),
+        "softplus": lambda x: x if x > 20 else mpmath.log1p(mpmath.exp(x)),
+        "celu": lambda x: x if x > 0 else mpmath.expm1(x),
         "hardsigmoid": lambda x: min(max(x + 3, 0), mpmath.mpf(6)) / 6,
     }.items(),
 )
 def test_curves_round_within_their_allowances(name, formula):
     torch.manual_seed(0)
     x = torch.randn(300) * torch.logspace(-6, 3, 300)
-    for points, rounding in zip((x, x.double()), curve_roundings(1, max(1, CURVES[name].gain)), strict=True):
+    for points, rounding in zip(
+        (x, x.double()), curve_roundings(1, max(1, CURVES.get(name, Slopes(0, 1)).gain)), strict=True
+    ):
         with mpmath.workdps(60):
             pairs = zip(points.tolist(), getattr(F, name)(points).tolist(), strict=True)
             errors = torch.tensor([float(abs(formula(mpmath.mpf(a)) - b)) for a, b in pairs])

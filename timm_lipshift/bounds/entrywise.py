@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -19,6 +20,7 @@ CURVES = {
     "mish": Slopes(-0.113, 1.089),  # -0.11253 and 1.08850
     "hardswish": Slopes(-0.5, 1.5),
     "hardsigmoid": Slopes(0, round_up(1 / 6)),
+    "log_sigmoid_forward": Slopes(0, 1),
 }
 """Activations without arguments that are not computed exactly."""
 
@@ -40,18 +42,29 @@ def curve_roundings(entries: int, gain: float, height: float = 1.0, more: int = 
     return Rounding.of(entries, gain, offset, biased=14 + more), WorstCase(4096 + more, gain, offset)
 
 
+def with_jump(roundings: Roundings, slope: float, floor: float) -> Roundings:
+    """Allow for a step of up to `slope * s + floor` between an operation and a continuous one."""
+    model, worst_case = roundings
+    unit = gamma(worst_case.roundings) / 2
+    return (
+        replace(model, slope=model.slope + slope, floor=model.floor + floor),
+        replace(worst_case, gain=worst_case.gain + slope / unit, offset=worst_case.offset + floor / unit),
+    )
+
+
 def softmax_roundings(entries: int, terms: int, is_log: bool) -> Roundings:
     """Model a softmax over so many terms. It takes off their maximum first, and then sums exponentials."""
     gain, height = (2 + 2 * math.sqrt(terms), 1 + math.log(terms)) if is_log else (1.0, 1.0)
     return curve_roundings(entries, gain, height, terms)
 
 
-def root_roundings(entries: int, count: int, gain: float, peak: float) -> Roundings:
+def root_roundings(entries: int, count: int, gain: float, peak: float, constant: float) -> Roundings:
     """Model the root of a weighted sum of squares, where no value exceeds `peak` times the largest square.
 
-    Nothing cancels, so the error is relative, but for the root of what underflow takes from the sum.
+    Each sum also holds up to `constant`. Nothing cancels, so the error is relative, but for the root of what
+    underflow takes from the sum.
     """
-    model, worst_case = counted_roundings(entries, count, gain)
+    model, worst_case = counted_roundings(entries, count, gain, math.sqrt(entries * constant))
     lost = math.sqrt(entries * count * peak) * 2.0**-63
     return Rounding(gain, 0.0, model.slope, model.floor + lost, 2.0**60 * math.sqrt(peak)), worst_case
 

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..errors import CertificationError
 from .allowance import Exact, allowance_for
 from .arithmetic import gamma
 from .rounding import Rounding
@@ -35,11 +36,12 @@ class Step:
     """The sources fill separate entries, so their squares add."""
     reads: Sequence[int] = ()
     rounding: Rounding = Rounding()
-    worst_case: WorstCase = WorstCase()
+    worst_case: WorstCase | None = WorstCase()
+    """None for a user's layer that states only its float32 rounding, which then covers float64's."""
     carried: Sequence[Edge] = ()
     """Steps between the sources and this one, which its gains pass over."""
 
-    def joined(self, changes: Sequence[Any]) -> Any:
+    def joined(self, changes: Sequence[Any] | Mapping[int, Any]) -> Any:
         """Bound this step's change, given those of all earlier steps as floats or as tensors."""
         parts = [gain * changes[source] for source, gain in self.sources]
         if not self.side_by_side:
@@ -49,7 +51,7 @@ class Step:
         return math.hypot(*parts)
 
 
-def next_bound(step: Step, bounds: Sequence[float]) -> float:
+def next_bound(step: Step, bounds: Sequence[float] | Mapping[int, float]) -> float:
     """Bound a step's Lipschitz constant from the input, given those of the steps before it."""
     if len(step.sources) == 1 and step.sources[0][1] == 1:
         return bounds[step.sources[0][0]]
@@ -65,6 +67,28 @@ def bottlenecks(steps: Sequence[Step], last: int) -> list[int]:
             found.append(index)
         waiting = waiting - {index} | {source for source, _ in steps[index].sources}
     return found[::-1]
+
+
+def since_fork(steps: Sequence[Step], last: Step) -> tuple[int, list[int]]:
+    """Give the latest step that every path to `last` passes, and the steps between the two."""
+    between, waiting = [], {source for source, _ in last.sources}
+    while len(waiting) > 1:
+        between.append(index := max(waiting))
+        waiting = waiting - {index} | {source for source, _ in steps[index].sources}
+    return waiting.pop(), between[::-1]
+
+
+def straight_from(steps: Sequence[Step], last: Step, gain: float, method: str) -> Step:
+    """Give a step that has this gain from its fork. The steps between still round, and their gains hold."""
+    fork, between = since_fork(steps, last)
+    onward, carried = dict.fromkeys([fork, *between], 0.0), list(last.carried)
+    for source, factor in last.sources:
+        onward[source] += factor
+    for index in reversed(between):
+        carried += [(own, onward[index] * factor) for own, factor in [(index, 1.0), *steps[index].carried]]
+        for source, factor in steps[index].sources:
+            onward[source] += onward[index] * factor
+    return replace(last, method=method, sources=[(fork, gain)], side_by_side=False, carried=carried)
 
 
 class Error(NamedTuple):
@@ -99,7 +123,12 @@ def rounding_errors(
     for step in steps[1:]:
         error = Error(zero, 0.0)
         if step.reads:
-            rounding = allowance_for(exact, step.rounding, step.worst_case)
+            if exact and step.worst_case is None:
+                raise CertificationError(
+                    f"Cannot certify '{step.name}' on the exact path: it rounds, and its bound gives no "
+                    "`worst_case`"
+                )
+            rounding = allowance_for(exact, step.rounding, step.worst_case or WorstCase())
             size = sum((norms[read] + 2 * bases[read] for read in step.reads), zero)
             rate = sum(bounds[read] + growths[read] for read in step.reads)
             error = Error(rounding.slope * size + rounding.floor, rounding.slope * rate)

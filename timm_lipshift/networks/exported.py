@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from ..errors import InputError
 from ..proof.limits import require_affordable_size
 from .graph import call, kind_of, named_arguments, operation, place_name
-from .operations import COPIES, KNOWN, RESHAPES, SPLITS
+from .operations import COVERED
 from .recording import name_place
 
 CLASSES_FILE = "classes.txt"
@@ -28,41 +28,17 @@ _READ_FIRST = ("data/weights/model.pt", "data/constants/model.pt")  # an older f
 _DTYPES = {4: torch.int32, 5: torch.int64, 7: torch.float32, 8: torch.float64, 12: torch.bool}
 _MEMORY_FORMATS = {1: torch.contiguous_format, 2: torch.channels_last, 4: torch.preserve_format}
 _PLAIN = ("as_int", "as_ints", "as_float", "as_floats", "as_bool", "as_bools", "as_string")
-_OPERATIONS = {kind_of(op) for op in KNOWN | COPIES | RESHAPES | SPLITS} | {
-    # What PyTorch turns into those.
-    *("conv2d", "linear", "matmul", "batch_norm", "_native_batch_norm_legit_no_training", "flatten"),
-    *("unflatten", "contiguous", "to", "chunk", "narrow", "movedim", "concat", "index", "constant_pad_nd"),
-    *(
-        "max_pool2d",
-        "adaptive_avg_pool2d",
-        "max",
-        "min",
-        "relu6",
-        "prelu",
-        "selu",
-        "clip",
-        "square",
-        "dropout",
-    ),
-    *("feature_dropout", "lift_fresh_copy", "softmax", "log_softmax"),
-    # For weights that the file works out.
-    *(
-        "t",
-        "numpy_T",
-        "mT",
-        "bmm",
-        "mv",
-        "dot",
-        "vdot",
-        "einsum",
-        "eye",
-        "exp",
-        "reciprocal",
-        "rsqrt",
-        "norm",
-    ),
-    *("_weight_norm", "expand_as"),
-}
+# What PyTorch turns into the operations that are covered.
+_COMPOSITES = (
+    "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d linear matmul einsum batch_norm "
+    "_native_batch_norm_legit_no_training flatten unflatten contiguous to type_as chunk narrow movedim "
+    "concat constant_pad_nd tile repeat_interleave max_pool1d max_pool2d max_pool3d avg_pool1d "
+    "adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d adaptive_max_pool1d max min relu6 prelu "
+    "selu clip square dropout feature_dropout lift_fresh_copy softmax log_softmax log_sigmoid "
+    "addcmul bitwise_not"
+)
+_FOR_WEIGHTS = "numpy_T mT bmm mv dot vdot eye exp sin cos reciprocal rsqrt norm _weight_norm expand_as"
+_OPERATIONS = {*map(kind_of, COVERED), *_COMPOSITES.split(), *_FOR_WEIGHTS.split()}
 _SIZED = {"view": "size", "_unsafe_view": "size", "reshape": "shape", "expand": "size"}
 
 

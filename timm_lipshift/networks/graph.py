@@ -2,10 +2,11 @@
 
 import hashlib
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,11 +28,21 @@ class Constant:
     index: int
 
 
+class Opaque(ABC):
+    """An operation that is not ATen's, and brings its own bound."""
+
+    kind: str
+
+    @abstractmethod
+    def __call__(self, x: Tensor, weights: Sequence[Tensor]) -> Tensor: ...
+
+
 @dataclass(frozen=True)
 class Node:
     """One operation. Along the first dimension of every result, each image has its own `shape[0]` rows."""
 
     op: Any
+    """None for the input, and for what stands in for an operation that was refused."""
     args: dict[str, Any]
     shape: tuple[int, ...]
     place: str = field(default="", compare=False)
@@ -126,7 +137,7 @@ def restored(op: Any) -> Any:
 
 
 def kind_of(op: Any) -> str:
-    return op._schema.name.removeprefix("aten::")
+    return op.kind if isinstance(op, Opaque) else op._schema.name.removeprefix("aten::")
 
 
 def named_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -138,6 +149,8 @@ def named_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
 
 
 def call(op: Any, args: Mapping[str, Any]) -> Any:
+    if isinstance(op, Opaque):
+        return op(args["self"], args["weights"])
     slots = op._schema.arguments
     keywords = {slot.name: args[slot.name] for slot in slots if slot.kwarg_only}
     return op(*(args[slot.name] for slot in slots if not slot.kwarg_only), **keywords)
@@ -163,5 +176,18 @@ def place_name(path: str, kind: str) -> str:
     return f"{path} ({kind})" if path else ""
 
 
-def refusal(kind: str, place: str, reason: object) -> CertificationError:
-    return CertificationError(f"Cannot certify '{kind}' in {place or 'the network'}: {reason}")
+class Refusal(NamedTuple):
+    kind: str
+    place: str
+    reason: str
+
+
+def refusing(refusals: Sequence[Refusal]) -> CertificationError:
+    """Name every operation that has no proof, with all the modules that run it."""
+    places: dict[tuple[str, str], dict[str, None]] = {}
+    for kind, place, reason in refusals:
+        places.setdefault((kind, reason), {})[place or "the network"] = None
+    lines = [f"'{kind}' in {', '.join(found)}: {reason}" for (kind, reason), found in places.items()]
+    if len(lines) == 1:
+        return CertificationError(f"Cannot certify {lines[0]}")
+    return CertificationError("\n- ".join([f"Cannot certify these {len(lines)} operations:", *lines]))

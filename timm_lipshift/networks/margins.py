@@ -20,7 +20,7 @@ from ..bounds.joint import (
     margins_within,
 )
 from ..bounds.matrix import RowDistances
-from ..layers.container import require_finite
+from ..proof.chain import require_finite
 from .operations import MOVES
 from .rules import Steps
 
@@ -151,10 +151,10 @@ def _hidden_before(steps: Steps, index: int) -> tuple[int, Slopes] | None:
     """Give the narrow dense layer, and its activation, that a matrix is applied to."""
     graph = steps.graph
     activation = graph.before_reshapes(steps.linears[index].source)
-    if activation in steps.slopes:
-        hidden = graph.before_reshapes(graph.nodes[activation].inputs[0])
+    if activation in steps.activations:
+        hidden = graph.before_reshapes(steps.activations[activation].source)
         if steps.is_matrix(hidden) and graph.nodes[hidden].shape[1] <= _MOST_JOINT_ROWS:
-            return hidden, steps.slopes[activation]
+            return hidden, steps.activations[activation].slopes
     return None
 
 
@@ -188,9 +188,9 @@ def _ellipsoid(steps: Steps, index: int, typical: Tensor) -> Ellipsoid | None:
             source = linear.source
             link = linear.link(steps.lipschitz(source))
             flops += 2.0 * rows * node.size * linear.kernel.value[0].numel()
-        elif index in steps.slopes:
-            source = node.inputs[0]
-            link = Link.of_activation(steps.slopes[index], steps.lipschitz(source))
+        elif activation := steps.activations.get(index):
+            source = activation.source
+            link = Link.of_activation(activation.slopes, steps.lipschitz(source))
         if link is None:
             break
         numbers += rows * graph.nodes[source].size

@@ -169,7 +169,7 @@ class CertifiableNetwork(CertifiedModel):
 
     @property
     def trusted_rules(self) -> tuple[str, ...]:
-        return getattr(self._proof().steps, "trusted_rules", ())
+        return self._proof().steps.trusted_rules
 
     def frozen(self) -> "CertifiableNetwork":
         """Give a model of just the proven operations, with all weights worked out and fixed, in eval mode."""

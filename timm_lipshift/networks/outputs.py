@@ -77,8 +77,8 @@ class OutputRates:
         if len(node.inputs) != 1 or not self._has_bounded_inputs(index):
             return None
         (source,) = node.inputs
-        if index in steps.slopes:
-            return steps.slopes[index].gain * self.of(source)
+        if activation := steps.activations.get(index):
+            return activation.slopes.gain * self.of(source)
         if scaling := steps.scalings.get(index):
             return scaling.scale.magnitude * (1 + gamma(scaling.scale.roundings)) * self.of(source)
         if node.kind in MOVES:
@@ -167,7 +167,7 @@ class OutputRates:
         graph, node = self._steps.graph, self._nodes[index]
         if node.kind not in ("mm", "addmm") or node.shape[0] != 1 or node.size > _MOST_JOINT_ROWS:
             return None
-        if not any(earlier < index for earlier in self._steps.slopes):
+        if not any(earlier < index for earlier in self._steps.activations):
             return None
         matrix = torch.nn.functional.pad(graph.constants[node.args["mat2"].index], (0, 1))
         arguments = {"self": Result(node.inputs[0]), "mat2": Constant(len(graph.constants))}

@@ -6,7 +6,8 @@ from importlib import import_module
 from pathlib import Path
 
 from ..errors import InputError
-from ..models import CertifiedModel, open_model, timm_name
+from ..models import open_model, timm_name
+from ..proof import Certifiable
 from .exported import ExportedNetwork
 from .model import CertifiableNetwork
 
@@ -16,7 +17,7 @@ FROM_CODE = "function "
 _FUNCTION = re.compile(r"(?!hf_hub:)(?P<module>[^\W\d]\w*(\.\w+)*):(?P<function>\w+)")
 
 
-def open_stored(source: str | Path) -> tuple[CertifiedModel, str]:
+def open_stored(source: str | Path) -> tuple[Certifiable, str]:
     """Give the model at any source that is only data, and a name for it that holds in any folder."""
     if str(source).startswith(FROM_CODE):
         raise InputError(
@@ -32,7 +33,7 @@ def open_stored(source: str | Path) -> tuple[CertifiedModel, str]:
     return model.frozen(), model.source
 
 
-def named_by_user(name: str) -> str | CertifiedModel:
+def named_by_user(name: str) -> str | Certifiable:
     """Give the model that `module:function` makes, and any other name back. Never pass it a file's words."""
     if not (match := _FUNCTION.fullmatch(name)) or Path(name).exists():
         return name
@@ -44,7 +45,7 @@ def named_by_user(name: str) -> str | CertifiedModel:
         raise InputError(f"Cannot get a model from {name}: {type(error).__name__}: {error}") from error
     finally:
         sys.path.remove(here)
-    if not isinstance(model, CertifiedModel):
+    if not isinstance(model, Certifiable):
         raise InputError(f"{name} gives a {type(model).__name__}. Return timm_lipshift.certifiable(net, ...)")
     if isinstance(model, CertifiableNetwork):
         model.source = FROM_CODE + name

@@ -14,14 +14,14 @@ from ..errors import CertificationError
 from ..proof.cache import same_bits
 from .graph import leaves, place_name
 
-_PLAIN = (type(None), bool, int, float, str, bytes, torch.dtype, torch.device)
+PLAIN = (type(None), bool, int, float, str, bytes, torch.dtype, torch.device)
 
 
 def private_copy(net: nn.Module) -> nn.Module:
     """Copy a network in eval mode, so that recording neither changes it nor is disturbed by its training."""
     # `deepcopy` refuses a tensor that autograd made, such as a weight that a hook has left behind.
-    held = (item for module in net.modules() for item in leaves(vars(module)) if isinstance(item, Tensor))
-    ready = {id(tensor): tensor.detach().clone() for tensor in held if not tensor.is_leaf}
+    tensors = (item for module in net.modules() for item in leaves(vars(module)) if isinstance(item, Tensor))
+    ready = {id(tensor): tensor.detach().clone() for tensor in tensors if not tensor.is_leaf}
     try:
         copy, captured = deepcopy(net, ready), set(map(id, _captured_by_functions(net)))
     except Exception as error:  # whatever it holds may raise anything
@@ -75,13 +75,13 @@ def _split(net: nn.Module) -> tuple[list[object], list[Tensor]]:
     settings: list[object] = []
     tensors = []
     # TorchScript keeps its weights out of Python's sight.
-    for item in _held([net, *net.parameters(), *net.buffers()], {}):
+    for item in held([net, *net.parameters(), *net.buffers()], {}):
         if isinstance(item, Tensor) and item.layout == torch.strided:
             settings.append((item.dtype, item.device, item.shape))
             tensors.append(item)
         elif isinstance(item, np.ndarray | np.generic):
             settings.append((item.shape, item.tobytes()))
-        elif isinstance(item, _PLAIN):
+        elif isinstance(item, PLAIN):
             settings.append(repr(item))
         else:
             # An address can be used again, once its object is gone.
@@ -89,18 +89,18 @@ def _split(net: nn.Module) -> tuple[list[object], list[Tensor]]:
     return settings, tensors
 
 
-def _held(item: object, seen: dict[int, object]) -> Iterator[object]:
+def held(item: object, seen: dict[int, object]) -> Iterator[object]:
     """Look through containers and attributes, as a deep copy does."""
-    if isinstance(item, _PLAIN):
+    if isinstance(item, PLAIN):
         yield item
     elif id(item) not in seen:
         seen[id(item)] = item
         if isinstance(item, dict | list | tuple | set | frozenset):
             yield len(item)
             for part in (*item, *item.values()) if isinstance(item, dict) else item:
-                yield from _held(part, seen)
+                yield from held(part, seen)
         else:
             yield item
             if not isinstance(item, Tensor | type | FunctionType | MethodType | ModuleType):
                 own = getattr(item, "__dict__", {})
-                yield from _held([value for key, value in own.items() if key != "training"], seen)
+                yield from held([value for key, value in own.items() if key != "training"], seen)

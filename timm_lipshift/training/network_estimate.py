@@ -1,20 +1,31 @@
 """The training estimate for a `certifiable` network. It follows the proof's graph, and is not a bound."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..bounds.flow import next_bound
 from ..errors import InputError
 from ..networks import CertifiableNetwork
+from ..networks.calls import ModuleCall
+from ..networks.ends import end_of
 from ..networks.graph import Constant, Graph, leaves
 from ..networks.recording import record
+from ..networks.residual import Block
 from ..networks.rules import Steps
 from ..proof.inference import strict_arithmetic
-from .estimate import WARM_UP_ITERATIONS, MarginRows, SingularVectors, estimate_norms, in_eval_mode
+from .estimate import (
+    WARM_UP_ITERATIONS,
+    ChainEstimate,
+    MarginRows,
+    SingularVectors,
+    estimate_norms,
+    in_eval_mode,
+)
 
 _LARGEST = 1e18  # its square must stay finite
 
@@ -24,39 +35,63 @@ class NetworkEstimate(nn.Module):
 
     def __init__(self, model: CertifiableNetwork, vectors: int) -> None:
         super().__init__()
-        self._record, self._like = partial(_live_graph, model), model._like
+        self._record, self._like = partial(_live_graph, model), model.like
         graph = self._record()
         with torch.no_grad():
             proven = Steps(Graph(graph.nodes, [tensor.detach() for tensor in graph.constants], graph.output))
-        self._kinds, self._steps = [node.kind for node in graph.nodes], proven.steps
-        last = graph.before_reshapes(graph.output)
+        self._kinds = [node.kind for node in graph.nodes]
+        # Tensors that are bounded jointly are estimated one by one, and keep the proof's advantage over that.
+        self._steps = [proven.plain.get(index, step) for index, step in enumerate(proven.steps)]
+        self._shares = {
+            i: proven.bounds[i] / next_bound(step, proven.bounds) for i, step in proven.plain.items()
+        }
+        last = graph.before_reshapes(end_of(graph).logits)
+        self._logits = graph.nodes[last].size
         self._head = (proven.linears[last].source, last) if proven.is_matrix(last) else None
-        self._features = proven.step_of[self._head[0] if self._head else graph.output]
+        self._features = proven.step_of[self._head[0] if self._head else last]
         # A step that is fused into a later one feeds nothing.
         self._needed = {self._features}
         for index in range(self._features, 0, -1):
             if index in self._needed:
                 self._needed |= {source for source, _ in self._steps[index].sources}
 
-        self.tracked = nn.ModuleDict()
+        self.tracked, self.layers = nn.ModuleDict(), nn.ModuleDict()
         self._spans: dict[int, tuple[int, int]] = {}
-        for index, node in enumerate(graph.nodes):
-            if (step := proven.step_of.get(index)) not in self._needed:
-                continue
-            if linear := proven.linears.get(index):
-                size = graph.nodes[linear.source].shape[1:]
-                self.tracked[str(step)] = SingularVectors((min(vectors, math.prod(size)), *size))
-                self._spans[step] = linear.source, index
-            elif (index in proven.scalings or node.kind == "_prelu_kernel") and any(
-                isinstance(item, Constant) for item in leaves(node.args)
-            ):
-                self._spans[step] = node.inputs[0], index
+        self._blocks: dict[int, Block] = {}
+        self._activations = {index: activation.source for index, activation in proven.activations.items()}
+        for index in range(len(graph.nodes)):
+            if (step := proven.step_of.get(index)) in self._needed:
+                self._track(model, graph, proven, index, step, vectors)
         self.follow_weights()
         if not self.by_rows(WARM_UP_ITERATIONS)[0] < _LARGEST:
             raise InputError(
                 f"This network's bound is over {_LARGEST:.0e}, too large to train for in float32. "
                 "Make it shallower, or keep its layers' norms near 1, as orthogonal weights do"
             )
+
+    def _track(
+        self, model: CertifiableNetwork, graph: Graph, proven: Steps, index: int, step: Any, vectors: int
+    ) -> None:
+        """Note the nodes that a step's gain comes from, if it depends on weights."""
+        node = graph.nodes[index]
+        weights = [graph.constants[item.index] for item in leaves(node.args) if isinstance(item, Constant)]
+        if block := proven.blocks.get(index):
+            self._blocks[step], self._spans[step] = block, (block.source, block.carried[-1][0])
+            size = graph.nodes[block.source].shape
+        elif linear := proven.linears.get(index):
+            self._spans[step], size = (linear.source, index), graph.nodes[linear.source].shape[1:]
+        else:
+            is_call = isinstance(node.op, ModuleCall) and any(weight.requires_grad for weight in weights)
+            is_scaling = index in proven.scalings and node.inputs[0] in proven.step_of
+            if is_call or (weights and (is_scaling or node.kind == "_prelu_kernel")):
+                self._spans[step] = node.inputs[0], index
+            if is_call and node.op.rule is None:
+                layer, size = model.get_submodule(node.op.path), graph.nodes[node.inputs[0]].shape[1:]
+                self.layers[str(step)] = ChainEstimate(
+                    layer, [(node.op.path, layer)], size, self._like, vectors, set()
+                )
+            return
+        self.tracked[str(step)] = SingularVectors((min(vectors, math.prod(size)), *size))
 
     def follow_weights(self) -> None:
         self.to(self._like())
@@ -73,35 +108,61 @@ class NetworkEstimate(nn.Module):
                 bounds[index] = bounds[step.sources[0][0]] * self._gain(graph, index, iterations)
             else:
                 parts = torch.stack([gain * bounds[source] for source, gain in step.sources])
-                bounds[index] = parts.norm() if step.side_by_side else parts.sum()
-        rows = torch.eye(graph.nodes[graph.output].shape[1], dtype=like.dtype, device=like.device)
+                bounds[index] = (parts.norm() if step.side_by_side else parts.sum()) * self._shares.get(
+                    index, 1
+                )
+        rows = torch.eye(self._logits, dtype=like.dtype, device=like.device)
         if self._head:
             rows = _rows_of(graph, self._head, rows)
+        if len(rows) == 1:  # one logit stands for the two logits 0 and itself
+            rows = torch.cat([torch.zeros_like(rows), rows])
         length = (rows.var(0).sum() + 1e-12).sqrt()
         trunk = (bounds[self._features] * length).clamp_min(1e-12)
         return trunk, MarginRows(rows / length, trunk)
 
-    def _gain(self, graph: Graph, step: int, iterations: int) -> Tensor:
+    def _gain(self, graph: Graph, step: int, iterations: int) -> Tensor | float:
         source, last = span = self._spans[step]
+        node, shape = graph.nodes[last], graph.nodes[source].shape
+        if block := self._blocks.get(step):
+            # Without its activation the branch is W' D W, whose norm is all that the block's gain depends on.
+            def branch(x: Tensor) -> Tensor:
+                x = torch.cat([x, torch.zeros_like(x[:1])])
+                y = _run(graph, span, x.flatten(0, 1), self._activations).reshape(x.shape)
+                return y[:-1] - y[-1:]
+
+            norm = self._norm(step, branch, iterations) * block.carried[-1][1]
+            low, high = min(block.slopes.low, 0), max(block.slopes.high, 0)
+            return torch.maximum(high * norm - block.skip, block.skip - low * norm)
         if str(step) in self.tracked:
-            tracked: Any = self.tracked[str(step)]
-            return estimate_norms([tracked], lambda stack: _change(graph, span, stack[0])[None], iterations)[
-                0
-            ]
-        ones = self._like().new_ones(graph.nodes[source].shape)
+            return self._norm(step, partial(_change, graph, span), iterations)
+        if str(step) in self.layers:
+            return self.layers[str(step)].trunk(iterations)  # type: ignore[operator]
+        if isinstance(node.op, ModuleCall) and node.op.rule:
+            found = node.op.rule(
+                node.op.module([graph.constants[item.index] for item in node.args["weights"]]), shape[1:]
+            )
+            found = getattr(found, "lipschitz", found)
+            return found.reshape(()) if isinstance(found, Tensor) else found
+        ones = self._like().new_ones(shape)
         slopes = _change(graph, span, -ones).abs()
-        if graph.nodes[last].kind == "_prelu_kernel":
+        if node.kind == "_prelu_kernel":
             return slopes.amax().clamp_min(1)
         return slopes.amax() * math.sqrt(slopes.numel() / ones.numel())  # a broadcast makes copies
 
+    def _norm(self, step: int, operator: Any, iterations: int) -> Tensor:
+        tracked: Any = self.tracked[str(step)]
+        return estimate_norms([tracked], lambda stack: operator(stack[0])[None], iterations)[0]
 
-def _run(graph: Graph, span: Sequence[int], x: Tensor) -> Tensor:
-    """Run the nodes after the first of `span`, up to its last. Each has one input."""
+
+def _run(graph: Graph, span: Sequence[int], x: Tensor, skipped: Mapping[int, int] | None = None) -> Tensor:
+    """Run the nodes after the first of `span`, up to its last. Each has one input, or is `skipped`."""
     source, last = span
     if last == source:
         return x
+    if skipped and last in skipped:
+        return _run(graph, (source, skipped[last]), x, skipped)
     (before,) = graph.nodes[last].inputs
-    return graph.nodes[last].run({before: _run(graph, (source, before), x)}, graph.constants)
+    return graph.nodes[last].run({before: _run(graph, (source, before), x, skipped)}, graph.constants)
 
 
 def _change(graph: Graph, span: Sequence[int], x: Tensor) -> Tensor:
@@ -119,7 +180,7 @@ def _rows_of(graph: Graph, span: Sequence[int], identity: Tensor) -> Tensor:
 
 def _live_graph(model: CertifiableNetwork) -> Graph:
     """Record anew at each step, since a weight may be computed, as behind `parametrize`."""
-    x = model._like().new_zeros(2, model.in_chans, *model.img_size)
+    x = model.like().new_zeros(2, model.in_chans, *model.img_size)
     learns = torch.is_grad_enabled()
     with in_eval_mode(model), strict_arithmetic(x.device), torch.set_grad_enabled(learns):
         return record(model, x, keeps_gradients=True)
