@@ -8,7 +8,7 @@ from ..errors import CertificationError
 from ..proof import LayerBound, provable
 from ..proof.arguments import as_size
 from ..proof.cache import freeze
-from ..proof.chain import prove_steps, require_finite, total_bound  # noqa: F401
+from ..proof.chain import prove_steps, total_bound
 from ..proof.integrity import IDENTITIES_AT_INFERENCE, audit
 from .base import LipschitzLayer
 

@@ -67,7 +67,7 @@ def shape_of(model: Certifiable) -> dict[str, Any]:
     # An option that is off is the same as one that was never named.
     names = [name for name in model.shape_arguments if name not in OPTIONS or recorded.get(name)]
     shape = {name: recorded[name] for name in names if name in recorded}
-    if getattr(getattr(model, "head", None), "pool_type", "") == "max":
+    if isinstance(model, CertifiedModel) and model.head.pool_type == "max":
         shape["global_pool"] = "max"
     return json.loads(json.dumps(shape))
 

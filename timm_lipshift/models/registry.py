@@ -44,9 +44,6 @@ def empty_model(name: str, architecture: str | None = None, **arguments: Any) ->
         return create_users(name, **arguments)
 
 
-sketch_of = empty_model
-
-
 def create_users(name: str, **arguments: Any) -> CertifiedModel:
     """A user's class need not take `device`, or work on the meta device."""
     try:

@@ -4,15 +4,14 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import chain
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
 from ..errors import CertificationError, InputError
-from ..models import CertifiedModel
-from ..proof import Size
+from ..proof import Certifiable, Size
 from ..proof.arguments import as_size
 from ..proof.cache import private_arithmetic
 from ..proof.inference import strict_arithmetic, without_cudnn
@@ -68,7 +67,7 @@ def certifiable(
     return model
 
 
-class CertifiableNetwork(CertifiedModel):
+class CertifiableNetwork(Certifiable):
     """What `certifiable` gives. Each call records the network anew, and proves it again if it has changed."""
 
     shape_arguments = ("graph",)
@@ -86,7 +85,7 @@ class CertifiableNetwork(CertifiedModel):
         classes: Sequence[str] | None = None,
         output: Key | None = None,
     ) -> None:
-        nn.Module.__init__(self)  # it has no stem, stages or head
+        super().__init__()
         if not isinstance(net, nn.Module):
             raise InputError(f"certifiable takes a torch.nn.Module, not a {type(net).__name__}")
         if len(size := as_size(input_size)) != 3:
@@ -185,14 +184,6 @@ class CertifiableNetwork(CertifiedModel):
         """Attacks that are kept on disk go by this, and the weights alone do not fix the network."""
         return ", ".join(map(str, (self._size(), *getattr(self, "_model_args", {}).values())))
 
-    def narrow_trunk(self, x: Tensor) -> None:
-        return None
-
-    def frozen_view(self) -> NoReturn:
-        raise InputError("A certifiable network has no stem, stages and head, which this needs")
-
-    trunk_steps = frozen_view
-
     def like(self) -> Tensor:
         """Give an empty tensor of the type and device that the network computes in."""
         held = (
@@ -207,8 +198,6 @@ class CertifiableNetwork(CertifiedModel):
         if like.is_meta or nn.parameter.is_lazy(like):
             raise CertificationError("Cannot certify a network whose weights have no values yet")
         return torch.empty(0, dtype=like.dtype, device=like.device)
-
-    _like = like
 
     def _probe(self, images: int) -> Tensor:
         like, stream = self.like(), torch.Generator().manual_seed(0)

@@ -1,3 +1,0 @@
-from ..proof.devices import converted
-
-__all__ = ["converted"]
