@@ -11,6 +11,7 @@ EPS, STEPS = 36 / 255, 60
 torch.manual_seed(0)
 digits = load_splits("digits")
 model = timm.create_model("lipshiftv2_pico", in_chans=1, img_size=8, widths=(32, 64), depths=(1, 1))
+model.stem.filter.fit(digits.train.images)
 loss, optimizer = CertifiedLoss(model, eps=EPS), create_optimizer(model)
 scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, STEPS)
 

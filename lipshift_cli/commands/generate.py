@@ -40,11 +40,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int:
     from timm_lipshift.generate import Generation, generate
-    from timm_lipshift.terminal import command_line
+    from timm_lipshift.terminal import command_line, printable
 
     settings = Generation(**{field.name: getattr(args, field.name) for field in fields(Generation)})
     if counts := generate(settings, args.output):
         fewest, most = min(counts.values()), max(counts.values())
         print(f"Kept {settings.count:,} model-labelled images, {fewest} to {most} a class")
-        print(f"Mix them in with: lipshift train --generated {command_line([str(args.output)])}")
+        print(printable(f"Mix them in with: lipshift train --generated {command_line([str(args.output)])}"))
     return 0

@@ -13,6 +13,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--data", metavar="NAME|PATH")
     parser.add_argument("--output", metavar="DIR", type=Path, help="default: runs/<sweep>")
+    parser.add_argument(
+        "--figure", metavar="FILE", type=Path, help="also draw VRA against radius: .pdf, .svg or .png"
+    )
     parser.add_argument("overrides", metavar="key=value", nargs="*", help="for every run, such as epochs=2")
 
 
@@ -27,5 +30,5 @@ def run(args: Namespace) -> int:
         raise InputError("A sweep runs in one process: start it with `lipshift sweep`, not a launcher")
     output = args.output or Path("runs") / Path(args.sweep).stem
     runs = load_sweep(args.sweep, [*([f"data.source={args.data}"] if args.data else []), *args.overrides])
-    print(printable_lines(f"{run_sweep(runs, output)}\nThe table and plots are in {output}"))
+    print(printable_lines(f"{run_sweep(runs, output, args.figure)}\nThe table and plots are in {output}"))
     return 0

@@ -6,12 +6,13 @@ from pathlib import Path
 from signal import SIGINT
 from typing import Any
 
-from ..flags import add_labels, add_visibility
+from ..flags import add_groups, add_labels, add_visibility
 from ..package import shipped_names
 
 _FLAG_KEYS = {
     "data": "data.source",
     "labels": "data.labels",
+    "groups": "data.groups",
     "model": "model.name",
     "epochs": "epochs",
     "seed": "seed",
@@ -33,6 +34,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--data", metavar="NAME|PATH", help="cifar10, cifar100, tiny-imagenet, digits, or a path"
     )
     add_labels(parser)
+    add_groups(parser)
     parser.add_argument(
         "--output", metavar="DIR", type=Path, help="the run's folder (default: runs/<config>)"
     )
@@ -92,18 +94,14 @@ def run(args: Namespace) -> int:
 
 
 def summary(results: dict[str, Any], output: Path, skip_corrupt: bool = False) -> str:
-    from timm_lipshift.audit.figures import bound_text, radius_text, share_text
+    from timm_lipshift.audit.figures import share_text
+    from timm_lipshift.audit.summary import run_lines
     from timm_lipshift.models.registry import is_users
     from timm_lipshift.terminal import command_line
     from timm_lipshift.training import TrainConfig
     from timm_lipshift.utils.terminal import printable
 
-    lines = [
-        f"On {results['images']:,} {results['split']} images: clean {share_text(results['clean'])}, "
-        f"proven VRA {share_text(results['vra'])} at l2 radius {radius_text(results['eps'])}, "
-        f"proven bound {bound_text(results['lipschitz'])}"
-    ]
-    lines += filter(None, [results.get("overlap")])
+    lines = [*run_lines(results), *filter(None, [results.get("overlap")])]
     if "majority_baseline" in results:
         baseline = results["majority_baseline"]
         # A constant answer is certified at every radius, so the baseline is one for VRA too.
@@ -115,6 +113,8 @@ def summary(results: dict[str, Any], output: Path, skip_corrupt: bool = False) -
         command += ["--eps", repr(results["eps"])]
     if results.get("labels"):
         command.append(f"--labels={results['labels']}")
+    if results.get("groups", "auto") != "auto":
+        command.append(f"--groups={results['groups']}")
     command += [*["--skip-corrupt"] * skip_corrupt, "--output", _word(output / "certificate.json")]
     if is_users(results.get("model", "")):
         lines.append(f"Wherever it is loaded, first import the module that registers {results['model']}.")
@@ -172,10 +172,3 @@ def _push(output: Path, args: Namespace) -> None:
 def _word(path: str | Path) -> str:
     """Keep a path from reading as a flag."""
     return f"./{path}" if str(path).startswith("-") else str(path)
-
-
-def _plan(args: Namespace) -> tuple[Any, Path, Any]:
-    from timm_lipshift.training.request import request_for
-
-    request = request_for(overrides_of(args), args.config, args.output, args.resume)
-    return request.config, request.output, request.given

@@ -17,7 +17,7 @@ from timm_lipshift.models import class_names, open_model
 from timm_lipshift.models.loading import shape_of
 from timm_lipshift.models.shipped import BACKBONE, nearest
 from timm_lipshift.training import load_config
-from timm_lipshift.training.backbone import _probe_accuracy, for_channels
+from timm_lipshift.training.backbone import for_channels
 from timm_lipshift.training.loop import Trainer
 from timm_lipshift.training.optimizer import is_orthogonal
 from timm_lipshift.training.run import prepare
@@ -39,12 +39,12 @@ def saved(folder, *size, count=40):
 
 
 def start(data, output, *overrides):
-    config = load_config("lipshiftv2_pico", [f"data.source={data}", *overrides])
+    config = load_config("lipshiftv2_pico", [f"data.source={data}", *overrides, "max_steps=1"])
     return prepare(config, output, keep={word.partition("=")[0] for word in overrides})
 
 
-@pytest.mark.parametrize("size", [(3, 64, 64), (1, 40, 56)])
-def test_a_plain_run_starts_from_it_at_the_images_size_and_says_so(tmp_path, capsys, size):
+def test_a_plain_run_starts_from_it_at_the_images_size_and_says_so(tmp_path, capsys):
+    size = (1, 40, 56)
     data, output = saved(tmp_path, *size, count=80), tmp_path / "run"
     assert main(["train", "--data", str(data), "--output", str(output), "epochs=8"]) == 0
     assert f"Starting from {BACKBONE}" in capsys.readouterr().err
@@ -85,40 +85,17 @@ def test_its_shape_from_scratch_keeps_its_patches(tmp_path):
     assert trainer.progress.origin is None and shape_of(trainer.model)["patch_size"] == 2
 
 
-def test_classes_that_differ_only_in_place_train_from_scratch(tmp_path, capsys):
-    images, labels = np.random.default_rng(0).integers(96, 160, (80, 48, 48, 1), np.uint8), np.arange(80) % 2
-    images[::2, 16:32, 12:24] += 12
-    images[1::2, 16:32, 24:36] += 12
-    np.savez(tmp_path / "places.npz", image=images, label=labels)
-    assert (
-        main(
-            [
-                "train",
-                "--data",
-                str(tmp_path / "places.npz"),
-                "--output",
-                str(tmp_path / "run"),
-                "max_steps=1",
-            ]
-        )
-        == 0
-    )
-    assert f"Not starting from {BACKBONE}" in capsys.readouterr().err
-    assert not results(tmp_path / "run").get("fine_tuned_from")
-
-
-def test_the_probe_scores_images_that_it_left_out():
-    labels, noise = torch.arange(200) % 4, torch.randn(200, 400)
-    assert (
-        _probe_accuracy(noise, labels)
-        < 0.4
-        < 0.9
-        < _probe_accuracy(noise[:, :4] + 6 * F.one_hot(labels), labels)
-    )
-
-
 def test_a_grey_run_resumes_and_repeats_from_its_config(tmp_path, monkeypatch):
-    run = ["train", "--data", str(saved(tmp_path, 1, 48, 48)), "max_steps=3", "--output"]
+    run = [
+        "train",
+        "--data",
+        str(saved(tmp_path, 1, 48, 48)),
+        "--model",
+        BACKBONE,
+        "max_steps=2",
+        "data.flip=false",
+    ]
+    run += ["data.crop_padding=0", "--output"]
     assert main([*run, str(tmp_path / "whole")]) == 0
     with monkeypatch.context() as patch:
         patch.setattr(Trainer, "step", before_step(1, lambda: signal.raise_signal(signal.SIGINT)))

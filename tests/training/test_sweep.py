@@ -1,3 +1,4 @@
+import csv
 import json
 import shutil
 
@@ -9,7 +10,15 @@ from timm_lipshift.audit.figures import share_text
 from timm_lipshift.training.recipes import shipped_sweeps
 from timm_lipshift.training.sweep import load_sweep
 
-SWEEP = "config: demo\nepochs: 1\nvary:\n  optimizer:\n    lr: [3e-3, 1e38]\n  data.flip: [false, true]\n"
+SWEEP = """
+config: demo
+epochs: 1
+max_steps: 2
+vary:
+  optimizer:
+    lr: [3e-3, 1e38]
+  data.flip: [false, true]
+"""
 
 
 @pytest.mark.parametrize("name", shipped_sweeps())
@@ -22,11 +31,16 @@ def test_shipped_sweeps_give_distinct_valid_configs(name):
 def test_a_sweep_tabulates_resumes_and_outlives_a_diverged_run(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "mine.yaml").write_text(SWEEP)
-    assert main(["sweep", "mine.yaml"]) == 0
+    assert main(["sweep", "mine.yaml", "--figure", "vra.doc"]) == 2 and not (tmp_path / "runs").exists()
+    assert main(["sweep", "mine.yaml", "--figure", "vra.pdf"]) == 0
+    assert (tmp_path / "vra.pdf").read_bytes().startswith(b"%PDF")
     output = tmp_path / "runs/mine"
     kept, redone = (output / f"lr=3e-3,flip={flip}/results.json" for flip in (False, True))
     table, written = (output / "table.md").read_text(), kept.stat().st_mtime_ns
     assert share_text(json.loads(kept.read_text())["vra"]) in table.splitlines()[2]
+    rows = list(csv.DictReader((output / "table.csv").read_text(encoding="utf-8-sig").splitlines()))
+    assert float(rows[0]["test_vra"]) == json.loads(kept.read_text())["vra"]
+    assert (rows[2]["optimizer.lr"], rows[2]["diverged"], rows[2]["test_vra"]) == ("1e38", "True", "")
     assert table.count("diverged") == 2
     assert "lr=3e-3,flip=True" in (output / "report.html").read_text(encoding="utf-8")
 

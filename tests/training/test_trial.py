@@ -1,12 +1,14 @@
 """Trial runs, and the flips and crops that they decide on."""
 
 import signal
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from sklearn.datasets import load_sample_image
+from sklearn.metrics import roc_auc_score
 from tiny_runs import assert_same_bits, before_step, in_processes, planned, results, saved
 
 from lipshift_cli import main
@@ -14,7 +16,7 @@ from timm_lipshift.data import ImageSet, Splits
 from timm_lipshift.errors import InputError
 from timm_lipshift.training import defaults, load_config
 from timm_lipshift.training.loop import Trainer
-from timm_lipshift.training.trial import Trial
+from timm_lipshift.training.trial import Trial, divided, is_clearly_worse, mean_auc
 
 PICO = load_config("lipshiftv2_pico")
 
@@ -62,7 +64,7 @@ def test_a_set_of_cifars_size_is_tried_too(tmp_path, monkeypatch):
 
 
 def test_no_trial_is_run_for_given_settings_or_for_a_run_that_is_refused(tmp_path, monkeypatch):
-    monkeypatch.delattr(Trial, "run")
+    monkeypatch.delattr(Trial, "__init__")
     assert planned(tmp_path, *stripes(40), "data.flip=true", "data.crop_padding=1").config.data.flip
     monkeypatch.setattr("timm_lipshift.training.limits.host_memory", lambda: 1000)
     with pytest.raises(InputError, match="takes at least"):
@@ -76,21 +78,40 @@ def test_a_trial_that_diverges_decides_nothing(tmp_path):
 def test_a_trial_is_judged_on_images_that_it_did_not_learn_and_never_on_test_images():
     numbered = ImageSet(torch.arange(200).byte().view(-1, 1, 1, 1), torch.arange(200) % 2, ("a", "b"))
     splits = Splits(*map(numbered.subset, (range(100), range(100, 110), range(110, 200))), "test")
-    trial = Trial.within(splits)
-    learnt, judged = (
-        set(part.images.flatten().tolist()) for part in (splits.train.subset(trial.rows), trial.judged)
-    )
+    rows, held = divided(splits)
+    learnt, judged = (set(part.images.flatten().tolist()) for part in (splits.train.subset(rows), held))
     assert not learnt & judged and learnt | judged == set(range(110)) and len(judged) == 34
 
 
 def test_chance_is_not_taken_for_harm_and_a_rare_class_is_not_overlooked():
     labels = (torch.arange(400) < 12).long()
     judged = ImageSet(torch.zeros(400, 1, 1, 1, dtype=torch.uint8), labels, ("common", "rare"))
-    trial = Trial(torch.empty(0), judged)
-    assert sum(trial.is_clearly_worse(*(torch.rand(2, 400) < 0.6)) for _ in range(400)) <= 4
+    assert sum(is_clearly_worse(*(torch.rand(2, 400) < 0.6), judged) for _ in range(400)) <= 4
     before, after = torch.arange(400) % 2 == 0, torch.arange(400) % 2 == 1
     before[:12], after[:12] = True, False
-    assert trial.is_clearly_worse(after, before) and not trial.is_clearly_worse(before, after)
+    assert is_clearly_worse(after, before, judged) and not is_clearly_worse(before, after, judged)
+    assert not is_clearly_worse(after, before, replace(judged, groups=torch.arange(400) // 6))
+
+
+def test_a_trial_borrows_whole_groups():
+    numbered = torch.arange(120).byte().view(-1, 1, 1, 1)
+    train = ImageSet(numbered, torch.arange(120) // 60, ("a", "b"), torch.arange(120) // 6)
+    rows, judged = divided(Splits(train, train.subset([]), train, "test"))
+    assert len(judged) and not set((rows // 6).tolist()) & set((judged.images.flatten() // 6).tolist())
+
+
+def test_the_auc_is_scikit_learns():
+    logits, labels = torch.randn(90, 4).round(), torch.arange(90) % 7 % 3
+    scores = logits - logits.mean(1, keepdim=True)
+    expected = np.mean([roc_auc_score(labels == label, scores[:, label]) for label in range(3)])
+    assert mean_auc(logits, labels) == pytest.approx(expected)
+
+
+def test_a_trial_is_never_longer_than_its_run(tmp_path, monkeypatch):
+    steps = []
+    monkeypatch.setattr(Trainer, "step", lambda _, step: steps.append(step))
+    planned(tmp_path, *stripes(40), "max_steps=3", "data.crop_padding=0")
+    assert steps == [0, 1, 2]
 
 
 def command(data, output, *more):
@@ -102,7 +123,7 @@ def test_stripes_are_learnt_and_neither_the_trial_nor_a_stop_changes_a_bit(tmp_p
     with monkeypatch.context() as patch:
         patch.setattr(Trainer, "step", before_step(7, partial(signal.raise_signal, signal.SIGTERM)))
         assert main(command(data, tmp_path / "tried")) == 143
-    monkeypatch.delattr(Trial, "run")
+    monkeypatch.delattr(Trial, "__init__")
     assert main(command(data, tmp_path / "tried", "--resume")) == 0
     assert main(command(data, tmp_path / "told", "data.flip=false")) == 0
     assert_same_bits(tmp_path / "tried", tmp_path / "told")
@@ -111,14 +132,14 @@ def test_stripes_are_learnt_and_neither_the_trial_nor_a_stop_changes_a_bit(tmp_p
 
 def only_the_first_tries(rank):
     if rank:
-        del Trial.run
+        del Trial.__init__
 
 
 def the_trial_fails(rank):
     def run(*_):
         raise InputError("no trial today")
 
-    Trial.run = run
+    Trial.__init__ = run
 
 
 def test_the_first_process_decides_for_all(tmp_path):

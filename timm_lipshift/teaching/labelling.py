@@ -17,9 +17,9 @@ from tqdm.auto import tqdm
 from ..data import GeneratedSet, ImageSet, Splits, examples
 from ..data.pixels import Scale, Size
 from ..data.readers import list_images
-from ..data.readers.files import StoredImages
 from ..data.readers.npz import map_array
 from ..data.splits import Selection
+from ..data.stored import StoredImages
 from ..errors import InputError
 from ..models.value_range import as_value_range
 from ..terminal import printable_lines

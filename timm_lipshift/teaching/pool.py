@@ -14,7 +14,7 @@ from ..data.loading import choose_size
 from ..data.memory import host_budget
 from ..data.pixels import MAX_SIDE, Scale, Size, resize, to_grey, to_uint8
 from ..data.readers.download import cache_folder
-from ..data.readers.files import ArrayImages, StoredImages
+from ..data.stored import ArrayImages, StoredImages
 from ..errors import InputError
 
 

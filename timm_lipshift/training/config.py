@@ -122,6 +122,7 @@ class DataConfig(Section):
     false_alarms: Rate | None = None
     crop_padding: Whole = 4
     flip: bool = False
+    vertical_flip: bool = False
     jitter: Rate = 0.0
     erase: Whole = 0
     cutmix: Share = 0.0

@@ -1,22 +1,23 @@
 """Choose the settings that the user left open, from the images, the starting weights and the hardware."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from ..data import NAMES, preview_training
+from ..data import NAMES, Splits, is_lopsided, preview_training
 from ..data.readers.download import ARCHIVES
 from ..models import LipShiFT, LipShiFTv2
 from ..models.shipped import BACKBONE
 from ..utils.distributed import World
 from . import backbone, finetune
-from .augmentation import without_harmful
 from .config import TrainConfig, flatten
 from .finetune import Source
 from .optimizer import fine_tuning_rates
 from .plan import Plan, read_splits
 from .request import DEFAULT_RECIPE, Request, asks_for_dense
 from .runtime import budget_kind
+from .trying import BACKBONE_START, DETAILS, SCRATCH, best_of
 
 _LONGEST_SIDE = {"cpu": 64, "cuda": 128}
 _IMAGES_TO_SEE = {"cpu": 500_000, "cuda": 5_000_000}
@@ -27,6 +28,29 @@ _STEPS_AN_EPOCH = 10
 _FEW_IMAGES, _MANY_IMAGES = 2_000, 20_000
 _VALIDATION_IMAGES = 500
 _FINE_TUNING_SHARE = 0.5
+
+_BALANCE, _FALSE_ALARMS = 0.75, 0.04
+
+# Smaller images leave the backbone, and a maximum over positions, too small a map.
+_LEAST_SIDE = 40
+# A mark of a few pixels shows only in a large image, to a network that sees little around each position and
+# then takes the maximum. A deeper one learns each training part by its background.
+_DETAILS = {
+    "model.name": DEFAULT_RECIPE,
+    "model.widths": [16, 48, 96],
+    "model.depths": [0, 1, 1],
+    "model.shift_divisions": 8,
+    "model.global_pool": "max",
+    "model.filter_limit": 0.3,
+    "loss.temperature": 0.015,
+    "loss.eps_multiple": 1,
+    "data.jitter": 0.3,
+    "data.flip": True,
+    "data.vertical_flip": True,
+}
+_DETAILS_SIDE = {"cpu": 256, "cuda": 512}
+_DETAILS_PIXELS = {"cpu": 4e9, "cuda": 4e10}
+_DETAILS_STEPS_AN_EPOCH, _DETAILS_CROP = 30, 8
 
 # Real labels are the surer ones, so they keep an eighth of each batch.
 _TAUGHT_MOST_RATIO = 7
@@ -40,33 +64,79 @@ def fit_to_data(request: Request, source: Source | None, world: World) -> Plan:
     data = request.config.data
     if not source and data.source in NAMES:  # the recipes were tuned for these
         plan = Plan(request, world, read_splits(data))
-        return plan if data.source in ARCHIVES else without_harmful(plan)  # photos keep their class
-    labels, _ = preview_training(data.source, labels=data.labels, skip_corrupt=data.skip_corrupt)
+        return plan if data.source in ARCHIVES else best_of({SCRATCH: plan})  # photos keep their class
+    labels, file_size = preview_training(
+        data.source, labels=data.labels, groups=data.groups, skip_corrupt=data.skip_corrupt
+    )
     share = round(_VALIDATION_IMAGES / len(labels), 2)
     request = request.choosing({"data.validation_fraction": min(max(share, 0.02), 0.1)})
     trained_size = source.required_size if source else None
     splits = read_splits(request.config.data, trained_size, _LONGEST_SIDE[budget_kind()])
+    plan = _balanced(_reading(Plan(request, world, splits, source), splits))
+    if source:
+        return best_of({source.name: _with_schedule(_fine_tuning(plan, source))})
     shape = splits.train.images.shape
-    plan = Plan(request, world, splits, source).choosing({"data.img_size": list(shape[2:])})
-    if not source and shape[1:] == (3, 32, 32) and len(splits.train) >= 2 * _MANY_IMAGES:  # like CIFAR
-        return without_harmful(plan)
-    probes = None if source or _names_a_model(request) else backbone.probe(splits.train)
-    if probes and probes.backbone_wins:
-        plan = plan.choosing({"model.name": BACKBONE})
-        plan = replace(plan, source=finetune.open_source(plan.config.model))
-    plan = _fine_tuning(plan, plan.source) if plan.source else _from_scratch(plan)
-    return without_harmful(_with_schedule(plan.choosing({}, *([probes.note()] if probes else []))))
+    if shape[1:] == (3, 32, 32) and shape[0] >= 2 * _MANY_IMAGES:  # like CIFAR
+        return best_of({SCRATCH: plan})
+
+    starts, given = {}, _given(request)
+    named = {key: value for key, value in given.items() if key.startswith("model.")}
+    is_open = min(shape[2:]) >= _LEAST_SIDE and given.get("optimizer.name") != "adamw"
+    if is_open and not named:
+        starts[BACKBONE_START] = _with_schedule(_from_backbone(plan))
+    starts[SCRATCH] = _with_schedule(_from_scratch(plan))
+    # Generated images have one size, and the default model by name only rules out the backbone.
+    if is_open and named in ({}, {"model.name": DEFAULT_RECIPE}) and not data.generated:
+        starts[DETAILS] = _for_details(plan, file_size or shape[2:])
+    return best_of(starts)
+
+
+def _reading(plan: Plan, splits: Splits) -> Plan:
+    return replace(plan, splits=splits).choosing({"data.img_size": list(splits.train.images.shape[2:])})
+
+
+def _balanced(plan: Plan) -> Plan:
+    labels = plan.splits.train.labels
+    if not is_lopsided(labels):
+        return plan
+    has_majority = 2 * labels.bincount().max() > len(labels)
+    return plan.choosing(
+        {"data.balance": _BALANCE, "data.false_alarms": _FALSE_ALARMS if has_majority else None}
+    )
+
+
+def _from_backbone(plan: Plan) -> Plan:
+    note = (
+        f"Starting from {BACKBONE}. It saw ImageNet photos, and its card gives their terms. "
+        f"--model {DEFAULT_RECIPE} starts from scratch."
+    )
+    plan = plan.choosing({"model.name": BACKBONE}, note)
+    source = finetune.open_source(plan.config.model)
+    assert source
+    return _fine_tuning(replace(plan, source=source), source)
+
+
+def _for_details(plan: Plan, file_size: Sequence[int]) -> Plan:
+    """Take as many pixels as leave time for the fewest epochs."""
+    kind, count = budget_kind(), len(plan.splits.train)
+    affordable = math.sqrt(_DETAILS_PIXELS[kind] / _EPOCHS[0] / count * max(file_size) / min(file_size))
+    side = min(int(affordable), _DETAILS_SIDE[kind], max(file_size))
+    if plan.request.is_open("data.img_size") and side > max(plan.splits.train.images.shape[2:]):
+        data = plan.config.data.model_copy(update={"img_size": None})
+        plan = _reading(plan, read_splits(data, max_side=side))
+    sides = plan.splits.train.images.shape[2:]
+    epochs = min(max(round(_DETAILS_PIXELS[kind] / count / math.prod(sides)), 1), _EPOCHS[1])
+    batch_size = _batch_size(plan, count / _DETAILS_STEPS_AN_EPOCH, 16, _LARGEST_BATCH["cpu"] // 2)
+    plan = plan.choosing(_DETAILS | {"epochs": epochs, "batch_size": batch_size})
+    every = math.ceil(plan.config.epochs / 10)
+    crop = min(_DETAILS_CROP, min(sides) // 16)
+    return plan.choosing({"validate_every": every, "prove_every": every, "data.crop_padding": crop})
 
 
 def _given(request: Request) -> dict[str, Any]:
     return {
         key: value for key, value in flatten(request.config.model_dump()).items() if not request.is_open(key)
     }
-
-
-def _names_a_model(request: Request) -> bool:
-    given = _given(request)
-    return any(key.startswith("model.") for key in given) or given.get("optimizer.name") == "adamw"
 
 
 def _from_scratch(plan: Plan) -> Plan:

@@ -20,6 +20,7 @@ from ..models import CertifiedModel
 from ..utils.terminal import printable
 from . import checkpoint, kernel, runtime
 from .config import OptimizerConfig
+from .false_alarms import limit_false_alarms
 from .graphs import CudaGraphed
 from .plan import Plan
 from .signals import Stopped, stopping_later
@@ -29,7 +30,17 @@ from .whole_batch import WholeBatch
 
 # Unless the config names an interval: this often, but for no more than this share of the time.
 _SAVE_SECONDS, _SAVE_SHARE = 30.0, 0.02
-_OF_BATCHES = {"crop_padding", "flip", "jitter", "erase", "cutmix", "mixup", "balance", "generated_ratio"}
+_OF_BATCHES = {
+    "crop_padding",
+    "flip",
+    "vertical_flip",
+    "jitter",
+    "erase",
+    "cutmix",
+    "mixup",
+    "balance",
+    "generated_ratio",
+}
 
 
 class Trainer:
@@ -211,6 +222,8 @@ class Trainer:
 
     def _end_epoch(self, epoch: int, loss: float) -> None:
         config, progress = self.config, self.progress
+        if progress.step == self.total_steps and config.data.false_alarms is not None:
+            limit_false_alarms(self.model, self.plan.splits, config.data.false_alarms)
         # The estimate follows the live weights, so averaged ones can only be proven.
         prove = bool(self.state.average or (config.prove_every and epoch % config.prove_every == 0))
         figures = {"epoch": epoch, "seconds": progress.seconds, "loss": loss}

@@ -10,7 +10,7 @@ import timm
 import torch
 
 from .. import __version__
-from ..audit import evaluate
+from ..audit import measure
 from ..audit.results import place_of, read_run
 from ..audit.seen import SEEN_FILE, Seen, left_out_text, seen_by, unchecked_text
 from ..data import HELD_OUT, Splits, anchored
@@ -38,7 +38,7 @@ def export_and_measure(trainer: Trainer) -> dict[str, Any]:
     majority_class, baseline = majority_baseline(splits.train, splits.test)
     results = {
         "format_version": RESULTS_FORMAT,
-        **evaluate(exported.to(plan.world.device), splits.test, config.eps, sizes),
+        **measure(exported.to(plan.world.device), splits.test, config.eps, sizes),
         "majority_baseline": baseline,
         "majority_class": majority_class,
         "split": splits.test_name,

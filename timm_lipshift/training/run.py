@@ -18,6 +18,7 @@ from .planning import plan_for
 from .request import Request
 from .sameness import check_processes_agree
 from .signals import stopping_at_once
+from .validation import majority_baseline
 
 
 def train(
@@ -111,10 +112,20 @@ def _opening_lines(trainer: Trainer) -> Iterator[str]:
     yield splits.groups_from
     if trainer.model.value_range:
         yield unit_text(trainer.model.value_range)
+    if data.balance:
+        yield "Rare classes are drawn more often: data.balance=0 draws each as often as it has images."
+    if data.false_alarms is not None:
+        commonest = majority_baseline(splits.train, splits.train)[0]
+        yield (
+            f"About {100 * data.false_alarms:g}% of {commonest!r} may be given another class. "
+            "A higher data.false_alarms finds more of the others."
+        )
     if data.flip:
         yield "Flips are on: set data.flip=false if a mirror image can have another class."
     else:
         yield "Flips are off: set data.flip=true if a mirror image always has the same class."
+    if data.vertical_flip:
+        yield "Images are also turned upside down: set data.vertical_flip=false if that can change the class."
     if data.crop_padding:
         yield f"Crops move images by up to {data.crop_padding} pixel(s): data.crop_padding=0 turns them off."
     manner = "compiled" if choices["compile"] else "C kernel" if choices.get("kernel") else "eager"

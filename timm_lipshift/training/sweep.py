@@ -10,7 +10,8 @@ from typing import Any
 
 from ..atomic import atomic_write
 from ..audit.figures import bound_text, share_text
-from ..audit.report import write_report
+from ..audit.files import write_csv
+from ..audit.report import Report, check_figure
 from ..audit.results import RunResults
 from ..errors import DivergenceError, InputError
 from ..hub import markdown
@@ -22,6 +23,16 @@ from .run import train
 from .sameness import check_same_settings
 
 _MOST_RUNS = 1000
+_COLUMNS = [
+    "diverged",
+    "validation_vra",
+    "validation_is_proven",
+    "test_clean",
+    "test_vra",
+    "eps",
+    "lipschitz",
+    "seconds",
+]
 
 
 @dataclass(frozen=True)
@@ -64,9 +75,11 @@ def load_sweep(source: str | Path, overrides: Iterable[str] = ()) -> list[SweepR
     return runs
 
 
-def run_sweep(runs: list[SweepRun], output: str | Path) -> str:
-    """Train whatever is not finished, write `table.md` and `report.html`, and give the table."""
+def run_sweep(runs: list[SweepRun], output: str | Path, figure: Path | None = None) -> str:
+    """Train whatever is not finished, write the tables, the report and any figure, and give the table."""
     output, results = Path(output), {}
+    if figure:
+        check_figure(figure)
     for run in runs:
         if checkpoint.checkpoint_path(output / run.name).exists():
             check_same_settings(run.config, checkpoint.read_progress(output / run.name).settings)
@@ -81,17 +94,31 @@ def run_sweep(runs: list[SweepRun], output: str | Path) -> str:
                 train(run.config, place, resume=folder.holds_run(place))
             results[run.name] = RunResults.read(place / folder.RESULTS)
         except DivergenceError as error:  # in a sweep of learning rates that is a result
-            print(error, file=sys.stderr)
+            print(printable(str(error)), file=sys.stderr)
     table = _table(runs, results)
     with atomic_write(output / "table.md") as draft:
         draft.write_text(table, encoding="utf-8")
+    write_csv(
+        output / "table.csv", [*runs[0].values, *_COLUMNS], (_row(run, results.get(run.name)) for run in runs)
+    )
     if results:
-        write_report([output / name for name in results], output / "report.html")
+        report = Report([output / name for name in results])
+        report.write_page(output / "report.html")
+        if figure:
+            report.write_figure(figure)
     return table
 
 
 def _data_of(run: Path) -> DataConfig:
     return load_config(run / folder.CONFIG).data
+
+
+def _row(run: SweepRun, result: RunResults | None) -> list[object]:
+    if not result:
+        return [*run.values.values(), True, *[None] * (len(_COLUMNS) - 1)]
+    last = result.history[-1]
+    figures = result.clean, result.vra, result.eps, result.lipschitz, result.training_seconds
+    return [*run.values.values(), False, last.get("vra"), last["proven"], *figures]
 
 
 def _table(runs: list[SweepRun], results: dict[str, RunResults]) -> str:

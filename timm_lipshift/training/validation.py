@@ -35,20 +35,27 @@ def validate(
     if not len(images):
         return figures
     margins = MarginRows(head, bound / head_norm if prove else trunk)
-    correct, certified, loss, extremes = 0, 0, 0.0, list[torch.Tensor]()
+    right, certified, loss, extremes = [], [], 0.0, list[torch.Tensor]()
     for logits, labels in predictions(model, images):
-        right = logits.argmax(1) == labels
-        correct += int(right.sum())
-        certified += int((right & (logits.amax(1) > cannot_certify_logit(logits, margins, config.eps))).sum())
+        right.append(logits.argmax(1) == labels)
+        certified.append(right[-1] & (logits.amax(1) > cannot_certify_logit(logits, margins, config.eps)))
         extremes += logits.aminmax(dim=0)
         logits, rates = tempered(logits, margins, trunk, config.loss.temperature)
         loss += float(trades_loss(logits, labels, rates, config.eps)) * len(labels)
+    is_right, is_certified = torch.cat(right), torch.cat(certified)
+    if config.data.balance:
+        figures["mean_recall"] = _mean_recall(is_right, images.labels)
+        figures["estimated_mean_vra"] = _mean_recall(is_certified, images.labels)
     return figures | {
-        "clean": correct / len(images),
-        "vra": evaluate(model, images, config.eps)["vra"] if prove else certified / len(images),
+        "clean": int(is_right.sum()) / len(images),
+        "vra": evaluate(model, images, config.eps)["vra"] if prove else int(is_certified.sum()) / len(images),
         "trades_loss": loss / len(images),
         "ignores_images": all(torch.allclose(logits, extremes[0], atol=1e-6) for logits in extremes),
     }
+
+
+def _mean_recall(counts: torch.Tensor, labels: torch.Tensor) -> float:
+    return float((labels.bincount(counts.double()) / labels.bincount()).nanmean())
 
 
 def describe(figures: dict[str, Any]) -> str:
@@ -56,7 +63,8 @@ def describe(figures: dict[str, Any]) -> str:
     line = f"epoch {figures['epoch']}  loss {figures['loss']:.3f}"
     if "vra" in figures:
         clean, vra = share_text(figures["clean"]), share_text(figures["vra"])
-        line += f"  | validation: clean {clean}  VRA {vra} ({kind})"
+        recall = f"mean recall {share_text(figures['mean_recall'])}  " if "mean_recall" in figures else ""
+        line += f"  | validation: {recall}clean {clean}  VRA {vra} ({kind})"
         line += f"  TRADES loss {figures['trades_loss']:.3f}"
     return f"{line}  bound {bound_text(figures['lipschitz'])} ({kind})"
 
@@ -67,6 +75,7 @@ def tracker_values(figures: dict[str, Any]) -> dict[str, float]:
     names = {
         "loss": "train/loss",
         "clean": "validation/clean",
+        "mean_recall": "validation/mean_recall",
         "trades_loss": "validation/trades_loss",
         "vra": f"validation/vra_{kind}",
         "lipschitz": f"lipschitz_{kind}",
@@ -91,21 +100,25 @@ def training_warnings(
     if len(splits.validation) < _LEAST_VALIDATION or not has_had_time:
         return found
     name, baseline = majority_baseline(splits.train, splits.validation)
+    measure, reached = "accuracy", latest["clean"]
+    if "mean_recall" in latest:  # a balanced run gives up accuracy on purpose
+        measure, reached = "mean recall", latest["mean_recall"]
+        baseline = 1 / len(splits.validation.labels.unique())
     smaller_eps = f"a smaller radius (eps={config.eps / 4:.2g})"
     comparison = (
-        f"validation accuracy is {share_text(latest['clean'])}, "
+        f"validation {measure} is {share_text(reached)}, "
         f"and always answering {name!r} gives {share_text(baseline)}"
     )
     # A few validation images can fall short by chance, so the training images must agree.
-    is_learning = loss < _LEARNING_SHARE * _cost_of_guessing(splits.train)
-    if latest["clean"] <= baseline < 1 and not is_learning:
+    is_learning = loss < _LEARNING_SHARE * _cost_of_guessing(splits.train, config.data.balance)
+    if reached <= baseline < 1 and not is_learning:
         found["collapsed"] = (
             f"Training may have collapsed: {comparison}. Check the labels and the balance of the classes, "
             f"then try {smaller_eps} or {lower_rates(config)}"
             if step >= _STEPS_TO_LEARN or latest.get("ignores_images")
             else f"Training has learnt little in its {step} step(s): {comparison}. Try more epochs"
         )
-    elif latest["clean"] <= baseline < 1 and len(splits.validation) >= _TELLING_VALIDATION:
+    elif reached <= baseline < 1 and len(splits.validation) >= _TELLING_VALIDATION:
         found["memorising"] = (
             f"The model fits its training images only: {comparison}. Check the labels, or add images"
         )
@@ -132,6 +145,7 @@ def majority_baseline(train: ImageSet, images: ImageSet) -> tuple[str, float]:
     return train.classes[label], int((images.labels == label).sum()) / max(len(images), 1)
 
 
-def _cost_of_guessing(images: ImageSet) -> float:
+def _cost_of_guessing(images: ImageSet, balance: float) -> float:
     """Give the least loss that a model can reach without looking at the images."""
-    return float(torch.special.entr(images.labels.bincount() / len(images)).sum())
+    draws = images.labels.unique(return_counts=True)[1] ** (1.0 - balance)
+    return float(torch.special.entr(draws / draws.sum()).sum())

@@ -1,4 +1,4 @@
-"""A faster training pass for chains of shifts, matrices, batch centring and folds, on CPUs with bfloat16."""
+"""A faster training pass for chains of shifts, matrices, batch centring and folds, on x86 CPUs."""
 
 from .product import fixed_point_pays, is_available
 from .trunk import fused_features
