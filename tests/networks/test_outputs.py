@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from random_networks import Call, random_network
 from reference import attacked, in_float64, jacobian
 from torch import nn
 
@@ -14,21 +15,12 @@ from timm_lipshift.networks import outputs
 SIZE, EPS = (2, 6, 6), 0.25
 
 
-class Function(nn.Module):
-    def __init__(self, function, *parts):
-        super().__init__()
-        self.function, self.parts = function, nn.ModuleList(parts)
-
-    def forward(self, x):
-        return self.function(x, *self.parts)
-
-
 def conv(inputs=2, outputs=3, **options):
     return nn.Conv2d(inputs, outputs, 3, **{"padding": 1, **options})
 
 
 LINEAR = {
-    "the image": lambda: [Function(lambda x: x.flip(2))],
+    "the image": lambda: [Call(lambda x: x.flip(2))],
     "matrix": lambda: [nn.Flatten(), nn.Linear(72, 3)],
     "one number": lambda: [nn.Flatten(), nn.Linear(72, 1), nn.Flatten(0)],
     "matrices": lambda: [nn.Flatten(), nn.Linear(72, 20), nn.Linear(20, 9), nn.Linear(9, 3, bias=False)],
@@ -37,8 +29,8 @@ LINEAR = {
     "reflected edges": lambda: [conv(padding_mode="reflect")],
     "convolutions": lambda: [conv(), perturbed_norm(3), conv(3, 6, groups=3, dilation=2)],
     "pooled": lambda: [conv(), nn.AvgPool2d(2), nn.Flatten(), nn.Linear(27, 2)],
-    "mean": lambda: [Function(lambda x: x.mean((2, 3)))],
-    "residual": lambda: [Function(lambda x, f: torch.cat([x - 2 * f(x), x], 1), conv(2, 2))],
+    "mean": lambda: [Call(lambda x: x.mean((2, 3)))],
+    "residual": lambda: [Call(lambda x, f: torch.cat([x - 2 * f(x), x], 1), conv(2, 2))],
 }
 OTHERS = {
     "hidden layers": lambda: [
@@ -52,8 +44,8 @@ OTHERS = {
     "several labels": lambda: [conv(), nn.GELU(), nn.Flatten(), nn.Linear(108, 4), nn.Sigmoid()],
     "softmax": lambda: [nn.Flatten(), nn.Linear(72, 2), nn.Softmax(1)],
     "map of log-softmax": lambda: [conv(), nn.LogSoftmax(1)],
-    "skip around": lambda: [Function(lambda x, f, g: x + g(f(x).abs()), conv(), conv(3, 2))],
-    "max pooled": lambda: [conv(), nn.MaxPool2d(2), Function(lambda x: -3 * x.transpose(1, 2))],
+    "skip around": lambda: [Call(lambda x, f, g: x + g(f(x).abs()), conv(), conv(3, 2))],
+    "max pooled": lambda: [conv(), nn.MaxPool2d(2), Call(lambda x: -3 * x.transpose(1, 2))],
     "average of squashed": lambda: [conv(), nn.Tanh(), nn.AvgPool2d(2)],
 }
 
@@ -99,6 +91,17 @@ def test_every_rule_covers_the_jacobian_and_survives_an_attack(kind, rows_are_af
     (low, high), entry = model.output_bounds(x, EPS), torch.randint(true.shape[1], (3, 1))
     found = model(attacked(lambda x: model(x).reshape(3, -1).gather(1, entry), x, EPS, steps=4))
     assert (low <= found).all() and (found <= high).all()
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_outputs_of_random_networks_cover_their_jacobians(seed, monkeypatch):
+    net, size = random_network(seed)
+    if seed % 2:  # the map before the head
+        net = net[: [type(part) for part in net].index(nn.Flatten)]
+    if seed % 4 > 1:
+        monkeypatch.setattr(outputs, "_MOST_NUMBERS", 0)
+    true, proven = true_and_proven_widths(certifiable(net, size).eval(), torch.rand(2, *size))
+    assert (true <= proven).all()
 
 
 def test_a_map_too_large_for_its_rows_is_still_exact_after_one_convolution():

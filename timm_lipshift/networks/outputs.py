@@ -7,16 +7,17 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from ..bounds import WorstCase
 from ..bounds.arithmetic import gamma
 from ..bounds.flow import Errors
 from .graph import Constant, Graph, Result
 from .margins import Margins
 from .operations import MOVES
+from .pooling import AVERAGES
 from .rules import Steps
 
 _WEIGHTS = {"convolution": ("weight", "bias"), "addmm": ("mat2", "self"), "mm": ("mat2", None)}
 """The arguments that hold a product's weights and its bias."""
-_AVERAGES = ("upsample_nearest", "upsample_linear", "upsample_bilinear", "upsample_trilinear", "avg_pool")
 
 # What the rows of an affine end may cost. Past these, its last layer is bounded alone.
 _MOST_NUMBERS, _MOST_FLOPS, _NUMBERS_AT_A_TIME = 2**28, 6e10, 2**21
@@ -62,9 +63,8 @@ class OutputRates:
         # What enters a last product is carried to an entry by that entry's row alone.
         entering, own = errors.total[step_of[self._nodes[last].inputs[0]]], errors.added[step_of[last]]
         rows = self._row_lengths(last).reshape(shape)
-        return rows * entering.base.view(by_image) + own.base.view(
-            by_image
-        ), rows * entering.growth + own.growth
+        base = rows * entering.base.view(by_image) + own.base.view(by_image)
+        return base, rows * entering.growth + own.growth
 
     def _is_affine(self, index: int) -> bool:
         return bool(index) and self._steps.is_affine(index) and self._has_bounded_inputs(index)
@@ -74,18 +74,18 @@ class OutputRates:
 
     def _by_last_node(self, index: int) -> Tensor | None:
         steps, node = self._steps, self._nodes[index]
+        if activation := steps.activations.get(index):
+            return activation.slopes.gain * self.of(activation.source)
         if len(node.inputs) != 1 or not self._has_bounded_inputs(index):
             return None
         (source,) = node.inputs
-        if activation := steps.activations.get(index):
-            return activation.slopes.gain * self.of(source)
         if scaling := steps.scalings.get(index):
             return scaling.scale.magnitude * (1 + gamma(scaling.scale.roundings)) * self.of(source)
         if node.kind in MOVES:
             return steps.moved(node, {source: self.of(source)}).abs()  # a constant may be among the entries
-        if node.kind.startswith(_AVERAGES):  # none of their weights is negative
+        if node.kind in AVERAGES:
             rates = self.of(source)
-            return node.run({source: rates}, self._constants) + gamma(node.size + rates.numel()) * rates.max()
+            return node.run({source: rates}, self._constants) * (1 + gamma(rates.numel() + 4))
         if node.kind in ("_softmax", "_log_softmax"):
             # Of log p_i the gradient is a mean of those of z_i - z_j, and of p_i at most a quarter of one.
             rates = self.of(source)
@@ -122,9 +122,8 @@ class OutputRates:
         if count * numbers > _MOST_NUMBERS or count * sum(map(self._flops, inner)) > _MOST_FLOPS:
             return None
         entries = torch.arange(count).split(max(1, _NUMBERS_AT_A_TIME // numbers))
-        return torch.cat([self._of_rows(part, inner, sorted(read)) for part in entries]).view(
-            self._nodes[last].shape
-        )
+        rates = [self._of_rows(part, inner, sorted(read)) for part in entries]
+        return torch.cat(rates).view(self._nodes[last].shape)
 
     def _of_rows(self, entries: Tensor, inner: list[int], read: list[int]) -> Tensor:
         steps, nodes, count = self._steps, self._nodes, len(entries)
@@ -150,7 +149,8 @@ class OutputRates:
         of its map. For a node that only copies, that is at most the root of its size.
         """
         steps, node = self._steps, self._nodes[index]
-        worst_case = steps.steps[steps.step_of[index]].worst_case
+        step = steps.step_of[index]
+        worst_case = steps.plain.get(step, steps.steps[step]).worst_case or WorstCase()
         terms = node.size + sum(self._nodes[source].size for source in node.inputs) + len(self._nodes)
         gain = max(worst_case.gain, 1) * math.sqrt(node.size)
         return gamma(terms + worst_case.roundings) * gain * sum(map(steps.lipschitz, node.inputs))

@@ -79,12 +79,9 @@ class GraphProof(Proof):
 
     def remarks(self, result: ProvenPass) -> Iterator[str]:
         total = self.steps.lipschitz(self.end.logits)
-        if (
-            total > _HUGE_BOUND
-            and self._margins
-            and len(result.radius)
-            and result.radius.max() < _USELESS_RADIUS
-        ):
+        if total < _HUGE_BOUND or not self._margins:
+            return
+        if len(result.radius) and result.radius.max() < _USELESS_RADIUS:
             worst = sorted(self.layer_bounds(), key=lambda bound: bound.lipschitz, reverse=True)[:3]
             named = ", ".join(f"{bound.lipschitz:.3g} at {bound.name}" for bound in worst)
             yield (
@@ -111,9 +108,8 @@ class GraphProof(Proof):
             return Change((rates + growth) * (1 + gamma(1)), 2 * base)
 
         def output_change() -> Change:
-            return change(
-                self._entries.of(self.graph.output), *self._entries.errors(self.graph.output, errors)
-            )
+            last = self.graph.output
+            return change(self._entries.of(last), *self._entries.errors(last, errors))
 
         def margin_change(classes: Tensor) -> Change:
             if self._margins:
