@@ -54,6 +54,9 @@ def test_the_argument_names_another_column_or_none(tmp_path):
     plain = load_splits(path)
     assert not are_apart(plain) and plain.train.groups is None and not plain.groups_from
     assert are_apart(load_splits(path, groups="Tray"))
+    assert are_apart(
+        load_splits(table(tmp_path / "a.csv", path.read_text().replace("label", "x")), groups="tray")
+    )
     for source in path, "digits":
         with pytest.raises(InputError, match="--groups names the column 'trey'"):
             load_splits(source, groups="trey")

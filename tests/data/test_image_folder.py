@@ -173,6 +173,8 @@ MASK = np.uint8(GREY > 128) * 255
         ("{}/x.jpg", "{}/x_segmentation.png"),
         ("{}/Imgs/x.jpg", "{}/Imgs/x.png"),
         ("{}/images/x.png", "{}/masks/x.png"),
+        ("{}/x.png", "{}_masks/x.png"),
+        ("{0}/{0}.jpg", "ground_truth/{}.png"),
         ("images/{}/x.png", "masks/{}/x.png"),
     ],
 )

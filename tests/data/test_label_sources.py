@@ -90,6 +90,23 @@ def test_a_competition(tmp_path, header):
     assert read(tmp_path) == {"test_images/e6.png": None}
 
 
+@pytest.mark.parametrize("column", ["sex", "patient_id"])
+def test_the_last_column_of_an_unlabelled_test_table_is_no_label(tmp_path, column):
+    write(tmp_path, *(f"train/{i}.png" for i in range(6)), "test/6.png", "test/7.png")
+    table(
+        tmp_path / "train.csv", rows({i: i % 2 for i in range(6)}, f"image,{column},target", "{0},x{0},{1}")
+    )
+    table(tmp_path / "test.csv", f"image,{column}\n6,x6\n7,\n")
+    assert load_splits(tmp_path).test_name == "held-out"
+    assert read(tmp_path) == {"test/6.png": None, "test/7.png": None}
+
+
+def test_a_column_of_masks_is_not_that_of_the_files(tmp_path):
+    write(tmp_path, *FLAT, *(f"m{name}" for name in FLAT))
+    table(tmp_path / "data.csv", rows(FLAT, "mask_path,image_path,label", "m{0},{0},{1}"))
+    assert read(tmp_path) == FLAT
+
+
 @pytest.mark.parametrize("path", ["test/truth.csv", "truth.csv", "test/images/GT-final_test.csv"])
 @pytest.mark.parametrize("split", ["test", "val"])
 def test_a_table_for_one_split_and_padded_folders_for_another(tmp_path, path, split):
@@ -246,6 +263,7 @@ LISTS = {
         "meta/classes.txt": "ash\nelm\n",
     },
     "MIT Indoor": {"TrainImages.txt": lines(TRAIN, "{}.png"), "TestImages.txt": lines(TEST, "{}.png")},
+    "eval": {"train.lst": lines(TRAIN), "eval.lst": lines(TEST)},
     "only a test list": {"testing_list.txt": lines(TEST, "images/{}.png")},
     "VOC": {"Sets/Main/trainval.txt": lines(name[4:] for name in TRAIN), "Sets/Main/test.txt": lines(TEST)},
     "trainval": {"trainval.txt": lines(PHOTOS), "train.txt": lines(TRAIN), "val.txt": lines(TEST)},
@@ -253,6 +271,7 @@ LISTS = {
     "a column": {"split.csv": both("image,set\n", "{},train", "{},test")},
     "no header": {"partition.txt": both("", "{} train", "{} test")},
     "a flag": {"index.csv": both("path,is_valid\n", "{}.png,False", "{}.png,True")},
+    "two flags": {"index.csv": both("path,is_val,is_test\n", "{}.png,0,0", "{}.png,0,1")},
     "CUB-200": {
         "images.txt": "".join(f"{at} {name}.png\n" for at, name in enumerate(PHOTOS, 1)),
         "train_test_split.txt": "".join(f"{at} {int(name in TRAIN)}\n" for at, name in enumerate(PHOTOS, 1)),

@@ -13,6 +13,7 @@ TABLE_SUFFIXES = (
     ".tsv",
     ".tab",
     ".txt",
+    ".lst",
     ".json",
     ".jsonl",
     ".ndjson",

@@ -18,6 +18,7 @@ SNIFFED_ROWS = 100
 
 _FILE_HEADING = re.compile("id|name|file|image|img|path|photo")
 _PLAIN_FILE_HEADING = re.compile("(image|img|file|photo)?[ _]?(id|name|path|file|filename)?", re.I)
+_MASK_HEADING = re.compile("(mask|seg|segmentation|annotation|gt)s?([ _]?(file|path|name|id))*", re.I)
 # In order of preference.
 _LABEL_HEADINGS = (
     *("label", "labels", "labelname", "class", "classname", "classlabel", "category", "target"),
@@ -25,11 +26,10 @@ _LABEL_HEADINGS = (
     *("diagnosis", "dx"),
 )
 _SPLIT_HEADINGS = ("set", "subset", "partition", "phase", "usage")
-# A column of 0 and 1, and the splits that they stand for.
-_SPLIT_FLAGS = re.compile("is(train|training|test|val|valid|validation)(image)?")
+_SPLIT_FLAG = re.compile("is(train|training|test|val|valid|validation)(image)?")
 _NOT_LABELS = re.compile(
     "(image|img|file)?(width|height|bytes|caption|text|prompt|description|notes?|comments?|url|md|sha|hash"
-    "|date|datecaptured|time|timestamp|licen[cs]e|[xy](min|max)|roi[xy])|filesize|(coco|flickr)url"
+    "|date|datecaptured|time|timestamp|licen[cs]e|[xy](min|max)|roi[xy])|filesize|k?fold|(coco|flickr)url"
 )
 _ZERO, _ONE = (
     re.compile(rf"{digit}(\.0*)?(e\+0+)?|{word}", re.I) for digit, word in (("0", "false|"), ("1", "true"))
@@ -42,6 +42,8 @@ def file_column(
     """How surely some column names images, and the one that does so most."""
     best, headings = ((0, False, False), 0), Row(0, header or (rows[0].cells if rows else []))
     for column in range(max((len(row.cells) for row in rows), default=0)):
+        if _MASK_HEADING.fullmatch(headings.cell(column)):
+            continue
         files = set(filter(is_file, {row.cell(column) for row in rows}))
         score = (
             len(files),
@@ -102,6 +104,7 @@ class Columns:
     header: list[str]  # Empty if there is none.
     file: int
     wanted: str  # The user's column of labels.
+    wanted_groups: str | None
     lists_splits: bool  # The file's name says so.
 
     def heading(self, column: int) -> str:
@@ -125,26 +128,27 @@ class Columns:
         """The columns that the user names as labels, or that have the best heading for them."""
         if self.wanted:
             return self._named([self.wanted]) or self._named(self.wanted.split(","))
+        # Of a nested key such as `value.choices`, the last part says what it holds.
+        words = {at: {_word(self.heading(at)), _word(self.heading(at).split(".")[-1])} for at in self.cells}
         for word in _LABEL_HEADINGS:
-            # Of a nested key such as `value.choices`, the last part says what it holds.
-            headings = {at: self.heading(at) for at in self.cells}
-            if found := [
-                at for at, text in headings.items() if word in (_word(text), _word(text.split(".")[-1]))
-            ]:
-                return tuple([at for at in found if not re.search(r"\d", headings[at])] or found)
+            if found := [at for at in words if word in words[at]]:
+                return tuple([at for at in found if not re.search(r"\d", self.heading(at))] or found)
         return ()
 
     def _named(self, names: list[str]) -> tuple[int, ...]:
+        """By heading, in any letter case, or else by number. Nothing unless all are there."""
         titles = {composed(self.title(at)): at for at in reversed(self.cells)}
-        places = (
-            {str(at + 1): at for at in self.cells}
-            | {text.casefold(): at for text, at in titles.items()}
-            | titles
-        )
-        found = [
-            places.get(name, places.get(name.casefold())) for name in map(composed, map(str.strip, names))
-        ]
-        return () if None in found else tuple(at for at in dict.fromkeys(found) if at is not None)
+        loose = {str(at + 1): at for at in self.cells} | {text.casefold(): at for text, at in titles.items()}
+        names = [composed(name.strip()) for name in names]
+        found = [titles.get(name, loose.get(name.casefold(), -1)) for name in names]
+        return () if -1 in found else tuple(dict.fromkeys(found))
+
+    @cached_property
+    def _flags(self) -> dict[int, str | None]:
+        """Columns such as `is_valid`, with the split that each marks."""
+        matches = {at: _SPLIT_FLAG.fullmatch(_word(self.heading(at))) for at in self.cells}
+        bits = {at: match for at, match in matches.items() if match and all(map(is_bit, self.cells[at]))}
+        return {at: split_of_word(match[1]) for at, match in bits.items()}
 
     @cached_property
     def split(self) -> int | None:
@@ -154,63 +158,64 @@ class Columns:
         tests: tuple[Callable[[int], object], ...] = (
             lambda at: free[at] == "split",
             lambda at: any(are_splits[at]) if free[at] in _SPLIT_HEADINGS else all(are_splits[at]),
-            lambda at: _SPLIT_FLAGS.fullmatch(free[at]) and all(map(is_bit, self.cells[at])),
+            lambda at: at in self._flags,
             lambda at: self.lists_splits and free[at] in ("", *_SPLIT_HEADINGS),
         )
         return next((at for test in tests for at in free if test(at)), None)
 
     def split_in(self, row: Row) -> str | None:
         assert self.split is not None
-        if not (flag := _SPLIT_FLAGS.fullmatch(_word(self.heading(self.split)))):
+        if self.split not in self._flags:
             return split_of_word(row.cell(self.split))
-        marked = split_of_word(flag[1])
-        return marked if is_one(row.cell(self.split)) else "test" if marked == "train" else "train"
+        unmarked = "test" if "train" in self._flags.values() else "train"
+        return next((split for at, split in self._flags.items() if is_one(row.cell(at))), unmarked)
 
-    def groups(self, wanted: str | None) -> list[int]:
+    @cached_property
+    def _free(self) -> list[int]:
+        return [at for at, cells in self.cells.items() if any(cells) and at not in (self.split, *self._flags)]
+
+    @cached_property
+    def groups(self) -> list[int]:
         titles = {self.title(at): at for at in self.cells}
-        return [titles[title] for title in group_columns(list(titles), wanted)]
+        return [titles[title] for title in group_columns(list(titles), self.wanted_groups)]
 
     @cached_property
     def candidates(self) -> tuple[int, ...]:
         """The columns that could hold labels."""
         if self.wanted or (self.stated and not set(self.stated) <= set(self._bits)):
             return self.stated
-        found = [at for at, cells in self.cells.items() if at != self.split and any(cells)]
-        if (
-            len(found) > 1 or any(self.header) and found and not self.heading(found[0])
-        ):  # As pandas and R count rows.
-            found = [
-                at
-                for at in found
-                if len(self.cells[at]) < len(self.rows) or not "".join(self.cells[at]).isdigit()
-            ]
-        found = [at for at in found if not _NOT_LABELS.fullmatch(_word(self.heading(at)))]
-        return tuple([at for at in found if at not in self.groups(None)] or found)
+        found = [
+            at
+            for at in self._free
+            if not (_NOT_LABELS.fullmatch(_word(self.heading(at))) or self._counts(at))
+        ]
+        return tuple([at for at in found if not self.names_groups(at)] or found)
+
+    def _counts(self, column: int) -> bool:
+        """Whether it only numbers the rows, as pandas and R do. A lone column of numbers may be labels."""
+        cells, is_unheaded = self.cells[column], any(self.header) and not self.heading(column)
+        is_unique = len(cells) == len(self.rows) and all(map(str.isdigit, cells))
+        return is_unique and (len(self._free) > 1 or is_unheaded)
+
+    def names_groups(self, column: int) -> bool:
+        """Also where `--groups` takes another column, since that makes this one no label."""
+        return column in self.groups or bool(group_columns([self.heading(column)], None))
 
     @cached_property
     def _bits(self) -> tuple[int, ...]:
-        return tuple(
-            at
-            for at, cells in self.cells.items()
-            if self.heading(at) and at != self.split and any(cells) and all(map(is_bit, cells))
-        )
+        return tuple(at for at in self._free if self.heading(at) and all(map(is_bit, self.cells[at])))
 
     @cached_property
     def label(self) -> tuple[int, ...]:
         """The stated column, else one-hot columns, else the only one left. Nothing where that is in doubt."""
-        marks = (
-            {sum(is_one(row.cell(at)) for at in self._bits) for row in self.rows}
-            if len(self._bits) > 1
-            else {0}
-        )
+        bits, stated = self._bits, self.stated
+        marks = {sum(is_one(row.cell(at)) for at in bits) for row in self.rows}
         # A class may be called "target", like a column of labels.
-        if self.wanted or (
-            len(self.stated) == 1
-            and not (len(self._bits) > 2 and self.stated[0] in self._bits and marks == {1})
-        ):
-            return self.stated
-        if max(marks) == 1 and set(self.candidates) <= set(self._bits):
-            return self._bits
+        is_a_class = len(bits) > 2 and marks == {1} and set(stated) <= set(bits)
+        if self.wanted or (len(stated) == 1 and not is_a_class):
+            return stated
+        if len(bits) > 1 and max(marks) == 1 and set(self.candidates) <= set(bits):
+            return bits
         return self.candidates if len(self.candidates) == 1 else ()
 
     @property

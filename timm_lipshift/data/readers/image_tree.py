@@ -40,13 +40,13 @@ def read_table(path: Path, options: Options) -> Found:
     tables = read_named(Finder(tree, cache(lambda: _photos(tree, options)[0])), path.name, options)
     reading = _Reading(tree, tables, chosen_tables(tables, options.labels.column, tree.root), tables)
     for table in tables:
-        table.check(options.allow_missing)
+        table.check(options.allow_missing, with_labels=True)
     reading.labels = _agreed("label", [(table, table.labels) for table in tables])
     splits = _agreed("split", [(table, table.splits) for table in tables])
     reading.splits = {
         file: splits.get(file, "train" if splits else UNSPLIT) for table in tables for file in table.rows
     }
-    return _rows(reading, options, f"{path} gives no labels to train on. Fill a column headed 'label'.")
+    return _rows(reading, f"{path} gives no labels to train on. Fill a column headed 'label'.")
 
 
 def read(tree: FileTree, options: Options) -> Found:
@@ -70,7 +70,7 @@ def read(tree: FileTree, options: Options) -> Found:
         )
     if masks := masks - reading.splits.keys():
         reading.remarks.append(f"Left out {counted(len(masks), 'mask')}, such as {'/'.join(min(masks))}.")
-    return _rows(reading, options, image_folder.misplaced(tree, images[0]))
+    return _rows(reading, image_folder.misplaced(tree, images[0]))
 
 
 def _photos(tree: FileTree, options: Options) -> tuple[list[RelativePath], set[RelativePath]]:
@@ -109,7 +109,7 @@ def _decide(tree: FileTree, images: list[RelativePath], folders: Folders, option
     depth = wrapping_depth([images[0], images[-1]])
     reading.lists = [one for one in (*named, *reading.lists) if one.gives_splits(depth)]
     for table in (*reading.labelling, *reading.lists):
-        table.check(options.allow_missing)
+        table.check(options.allow_missing, with_labels=table in reading.labelling)
     reading.splits = _splits(reading, folders, depth)
     return reading
 
@@ -175,7 +175,7 @@ def _agreed(kind: str, said: Sequence[tuple[LabelFile, ByImage]]) -> ByImage:
     return found
 
 
-def _rows(reading: _Reading, options: Options, why_unlabelled: str) -> Found:
+def _rows(reading: _Reading, why_unlabelled: str) -> Found:
     members = defaultdict(list)
     for path, split in sorted(
         reading.splits.items()
@@ -183,7 +183,7 @@ def _rows(reading: _Reading, options: Options, why_unlabelled: str) -> Found:
         members["train" if split == TRAIN_OR_VAL else split].append(path)
     groups: dict[str, ByImage] = defaultdict(dict)
     for table in reading.tables:  # One that gives no labels may still know the patients.
-        for column in table.columns.groups(options.groups):
+        for column in table.columns.groups:
             if table not in reading.labelling or column not in table.columns.label:
                 groups[table.columns.title(column)].update(table.cells(column))
     warnings = (*(warning for table in reading.labelling for warning in table.warnings), *reading.remarks)

@@ -20,7 +20,10 @@ from .words import split_in_name
 _NO_VALUE = re.compile(r"|NA|NaN|nan|[Nn]/[Aa]|NULL|null|#N/A|#[A-Z/0]+[!?]")
 _FLOAT = re.compile(r"[0-9]+(\.0+|(\.[0-9]+)?[eE]\+0[0-9])")
 _SEVERAL_LABELS = re.compile(r'\[".*", ?".*"\]|\{"choices":.*')
-_LABEL_FILE, _SPLIT_FILE = re.compile("label|truth", re.I), re.compile("split|partition", re.I)
+_LABEL_FILE, _SPLIT_FILE = (
+    re.compile("label|truth", re.I),
+    re.compile("(?!.*label)(.*partition|(train_(val_)?test_|data_?)?split)s?[.].*"),
+)
 # Two benchmarks whose lists have no header: Tiny ImageNet's labels, and CUB-200's splits by image number.
 _TINY_IMAGENET_LABELS, _CUB_SPLITS, _CUB_IMAGES = "val_annotations.txt", "train_test_split.txt", "images.txt"
 
@@ -44,6 +47,7 @@ class LabelFile:
     splits: ByImage = field(default_factory=dict)  # From a column, or from the sheet's name.
     missing: ByImage = field(default_factory=dict)  # A message for each name that fits no image.
     fault: str = ""
+    label_fault: str = ""  # It does not matter to a table that only gives splits.
     warnings: list[str] = field(default_factory=list)
 
     @property
@@ -90,8 +94,9 @@ class LabelFile:
     def cells(self, column: int) -> ByImage:
         return {path: cell for path, row in self.rows.items() if (cell := _value(row.cell(column)))}
 
-    def check(self, allow_missing: bool) -> None:
-        if problem := ("" if allow_missing else next(iter(self.missing.values()), "")) or self.fault:
+    def check(self, allow_missing: bool, with_labels: bool) -> None:
+        missing = "" if allow_missing else next(iter(self.missing.values()), "")
+        if problem := missing or self.fault or (with_labels and self.label_fault):
             raise InputError(problem)
 
 
@@ -128,13 +133,13 @@ def read(
         raise UnreadError(str(error)) from None
 
     files, wanted = [], "2" if name == _TINY_IMAGENET_LABELS else options.labels.column
-    lists_splits = bool(_SPLIT_FILE.search(name)) and not (
-        _LABEL_FILE.search(name) or split_in_name(path[-1])
-    )
+    lists_splits = bool(_SPLIT_FILE.fullmatch(name))
     for sheet in found:
         if layout := next(filter(None, (find_layout(sheet, test) for test in tests)), None):
             where = f"{origin} (sheet {sheet.name!r})" if len(found) > 1 else origin
-            files.append(LabelFile(where, path, sheet, Columns(*layout, wanted, lists_splits)))
+            files.append(
+                LabelFile(where, path, sheet, Columns(*layout, wanted, options.groups, lists_splits))
+            )
             _fill(files[-1], finder, is_unicode)
     if not files and (count := max(len(sheet.rows) + bool(sheet.header) for sheet in found)) < 2:
         raise UnreadError(f"{origin} {'has a header but no rows' if count else 'is empty'}.")
@@ -188,26 +193,31 @@ def _fill(table: LabelFile, finder: Finder, is_unicode: bool) -> None:
             table.rows.setdefault(path, row)
             if columns.split is not None and not split:
                 raise InputError(f"has the split {row.cell(columns.split)!r}. Write train, val or test.")
-            for kind, said, value in (
-                ("label", table.labels, _label(row, columns)),
-                ("split", table.splits, split),
-            ):
-                if value and said.setdefault(path, value) != value:
-                    raise InputError(
-                        f"gives {row.cell(columns.file)!r} the {kind} {value!r}, but an earlier line says "
-                        f"{said[path]!r}. An image cannot have several {kind}s."
-                    )
+            _note("split", table.splits, path, split)
         except InputError as error:
             table.fault = table.fault or f"{table.where(row)} {error}"
+            continue
+        try:
+            _note("label", table.labels, path, _label(row, columns))
+        except InputError as error:
+            table.label_fault = table.label_fault or f"{table.where(row)} {error}"
     labelled = {table.splits.get(path) for path in table.labels}
     for path, row in table.rows.items():
-        if path not in table.labels and table.splits.get(path) in labelled and not table.fault:
-            table.fault = f"{table.where(row)} has no label. Add one, or remove the line."
+        if path not in table.labels and table.splits.get(path) in labelled and not table.label_fault:
+            table.label_fault = f"{table.where(row)} has no label. Add one, or remove the line."
     if columns.label and not columns.is_sure:
         taken = columns.titles(columns.label)
         table.warnings.append(f"{table.origin} has no column headed 'label', so {taken} gives the labels.")
     if not is_unicode and not "".join(table.labels.values()).isascii():
         table.warnings.append(f"{table.origin} was read as Windows-1252. If that is wrong, save it as UTF-8.")
+
+
+def _note(kind: str, said: ByImage, path: RelativePath, value: str | None) -> None:
+    if value and said.setdefault(path, value) != value:
+        raise InputError(
+            f"gives {'/'.join(path)} the {kind} {value!r}, but an earlier line says {said[path]!r}. An image "
+            f"cannot have several {kind}s."
+        )
 
 
 def _image(table: LabelFile, row: Row, finder: Finder, split: str) -> RelativePath:

@@ -26,7 +26,7 @@ def class_folders(folders: Folders) -> ByImage:
 def chosen_tables(tables: list[LabelFile], column: str, root: object) -> list[LabelFile]:
     """Those that give labels, where `--labels` or the data's path has chosen."""
     if found := [table for table in tables if table.columns.label]:
-        return [table for table in found if table.labels or table.fault]
+        return [table for table in found if table.labels or table.label_fault or table.fault]
     if column and not tables:
         raise InputError(f"--labels names the column {column!r}, but no table in {root} names its images.")
     origin, columns = tables[0].origin, tables[0].columns
@@ -53,13 +53,19 @@ def deciding_tables(tables: list[LabelFile], folders: Folders, remarks: list[str
         total = sum(folders.splits[path] in splits for path in classes)
         return 2 * len(inside) > total and len({classes[path] for path in inside}) > 1
 
+    # What is not the label in train.csv is none in test.csv either, though it be the only column left there.
+    labelling = [table.columns for table in tables if table.columns.label]
+    passed_over = {one.heading(at) for one in labelling for at in one.cells if at not in one.label} - {""}
     found: list[LabelFile] = []
     rivals: list[LabelFile] = []
     for table in sorted(tables, key=lambda table: not table.is_sure):
         is_beside, columns = not classes.keys().isdisjoint(table.rows), table.columns
-        others = [at for at in columns.candidates if not (is_beside and at in columns.groups(None))]
+        others = columns.candidates
+        if not columns.is_sure:
+            others = tuple(at for at in others if columns.heading(at) not in passed_over)
+            others = tuple(at for at in others if not (columns.names_groups(at) and (is_beside or found)))
         readings = [table.labels] if columns.label else [table.cells(at) for at in others]
-        if not (others and (any(readings) or table.fault)):
+        if not (others and (any(readings) or table.label_fault or table.fault)):
             continue
         if any(map(repeats_folders, readings)):  # It may still label images that have no class folder.
             found += [table] * bool(table.labels.keys() - classes.keys() - table.missing.keys())
@@ -81,7 +87,7 @@ def deciding_tables(tables: list[LabelFile], folders: Folders, remarks: list[str
         return found
 
     rival, labels = rivals[0], {path: label for table in rivals for path, label in table.labels.items()}
-    if rival.fault or covers(labels):
+    if rival.fault or rival.label_fault or covers(labels):
         remarks.append(
             f"{rival.origin} does not follow the folder names, and decides. --labels folders takes those."
         )

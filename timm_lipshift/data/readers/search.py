@@ -85,7 +85,7 @@ def _candidates(tree: FileTree, images: list[RelativePath]) -> list[RelativePath
         for path in paths
         if path[-1].rpartition(".")[0] not in stems or path[-1].lower().endswith((".csv", ".tsv"))
     ]
-    proper = {path for path in paths if not path[-1].lower().endswith(".txt")}
+    proper = {path for path in paths if not path[-1].lower().endswith((".txt", ".lst"))}
     depth = wrapping_depth([images[0], images[-1], *proper])
     return [
         path
