@@ -1,7 +1,7 @@
 """From a data set's name or path to images, in four steps.
 
 1. `readers` turn a source into one `table` of files, labels, splits and groups.
-2. `splits` cuts that table, and keeps each of its `groups` on one side.
+2. `splits` cuts that table, and keeps each of its `groups` and `copies` on one side.
 3. `decoding` reads a file's numbers, and `pixels` scales them.
 4. `samples` streams the originals for certification. For training, `loading` makes a `stack` of them at one
    size, and `batches` draws from that stack and from a `generated` set.

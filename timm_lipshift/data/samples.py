@@ -11,8 +11,9 @@ import torch
 from ..errors import InputError
 from ..models.value_range import ValueRange, as_value_range
 from .classes import composed, match_names, may_number
+from .copies import take_survey, with_copies
 from .fingerprints import pixel_digest
-from .groups import EARLIER_CUT, by_columns, describe, describe_shared, if_any, take_survey, with_copies
+from .groups import EARLIER_CUT, by_columns, describe, describe_shared, if_any
 from .pixels import Scale
 from .readers import read_source
 from .splits import DEFAULT_SEED, HELD_OUT, cut_table, find_test, find_validation, training_rows

@@ -6,8 +6,9 @@ import numpy as np
 
 from ..errors import InputError
 from .classes import look_like_identifiers
+from .copies import with_copies
 from .fingerprints import NO_FINGERPRINTS
-from .groups import by_columns, with_copies
+from .groups import by_columns
 from .image_set import ImageSet
 from .randomness import Purpose, generator
 from .stored import StoredImages

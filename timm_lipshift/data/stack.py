@@ -19,7 +19,7 @@ from tqdm import tqdm
 from ..errors import InputError
 from ..models.value_range import ValueRange
 from ..utils.atomic import exclusive
-from .groups import SURVEY, note
+from .copies import SURVEY, note
 from .memory import host_budget
 from .pixels import Scale, Size, resize, to_grey, to_uint8
 from .readers.download import cache_folder
