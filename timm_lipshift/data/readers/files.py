@@ -13,7 +13,7 @@ from typing import IO
 import numpy as np
 
 from ..decoding import Opener
-from ..stored import ArrayImages, EncodedImages, StoredImages  # noqa: F401
+from ..stored import EncodedImages
 
 RelativePath = tuple[str, ...]
 
