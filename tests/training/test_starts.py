@@ -53,7 +53,7 @@ def test_marks_that_point_up_or_down_are_not_turned_over(tmp_path):
     ):
         image[row + 2 * label : row + 2 + 2 * label, column : column + 4] = 255
     request = request_for(
-        [f"data.source={saved(tmp_path, images, labels)}", "epochs=8", "data.crop_padding=0"]
+        [f"data.source={saved(tmp_path, images, labels)}", "epochs=12", "data.crop_padding=0"]
     )
     plan = defaults._for_details(Plan(request, World(), read_splits(request.config.data)), (40, 40))
     assert plan.config.data.vertical_flip

@@ -102,8 +102,9 @@ def test_a_trial_borrows_whole_groups():
 
 def test_the_auc_is_scikit_learns():
     logits, labels = torch.randn(90, 4).round(), torch.arange(90) % 7 % 3
-    scores = logits - logits.mean(1, keepdim=True)
-    expected = np.mean([roc_auc_score(labels == label, scores[:, label]) for label in range(3)])
+    leads = [logits[:, label] - np.delete(logits, label, 1).amax(1) for label in range(3)]
+    each = [roc_auc_score(labels == label, leads[label]) for label in range(3)]
+    expected = np.average(each, weights=labels.bincount())
     assert mean_auc(logits, labels) == pytest.approx(expected)
 
 

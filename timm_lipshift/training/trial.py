@@ -78,16 +78,18 @@ def divided(splits: Splits) -> tuple[Tensor, ImageSet]:
 
 
 def mean_auc(logits: Tensor, labels: Tensor) -> float:
-    """Give how often an image of a class outscores one of another, in the mean over the classes.
+    """Give how often a class leads by more on an image of its own than on another, over all images.
 
     Unlike accuracy, it does not depend on where the borders between the classes happen to lie.
     """
     classes, counts = labels.unique(return_counts=True)
     if len(classes) < 2:
         return 0.5
-    ranks = torch.from_numpy(rankdata((logits - logits.mean(1, keepdim=True))[:, classes], axis=0))
+    first, second = logits.topk(2).values.split(1, 1)
+    leads = logits - torch.where(logits == first, second, first)
+    ranks = torch.from_numpy(rankdata(leads[:, classes], axis=0))
     above = (ranks * (labels[:, None] == classes)).sum(0) - counts * (counts + 1) / 2
-    return float((above / counts / (len(labels) - counts)).mean())
+    return float((above / (len(labels) - counts)).sum() / len(labels))
 
 
 def is_clearly_worse(right: Tensor, than: Tensor, judged: ImageSet) -> bool:

@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,14 +23,9 @@ _FLIPS = {"data.flip": ("Flips", 3), "data.vertical_flip": ("Vertical flips", 2)
 _START_SHARE, _START_IMAGES = 0.25, 10_000
 # Small marks have small radii, so a model of them must tell the classes apart better by this much AUC.
 _DETAILS_LEAD = 0.03
-# Flips and crops alone need less: this share of the run, within these numbers of steps.
-_SHARE, _STEPS, _LEAST_FINE_TUNING_STEPS = 0.05, (30, 150), 10
-
-
-class _Verdict(NamedTuple):
-    start: str
-    notes: list[str]
-    harmful: dict[str, str]
+# Flips and crops need less: this share of the run, within these numbers of steps.
+_SHARE, _MOST_STEPS = 0.05, 150
+_LEAST_STEPS, _LEAST_FINE_TUNING_STEPS, _LEAST_MAXIMUM_STEPS = 30, 10, 120
 
 
 def best_of(starts: Mapping[str, Plan]) -> Plan:
@@ -40,44 +34,50 @@ def best_of(starts: Mapping[str, Plan]) -> Plan:
     if len(starts) == 1 and not _open_augmentations(first):
         return first
     check_limits(first.config, first.empty_model, first.world.size)
-    start, notes, harmful = first.world.decided(lambda: _try(starts))
-    return starts[start].choosing({key: _OFF[key] for key in harmful}, *notes, *harmful.values())
+    name, harmful, notes = first.world.decided(lambda: _try(starts))
+    return _without(starts[name], harmful).choosing({}, *notes)
 
 
-def _try(starts: Mapping[str, Plan]) -> _Verdict:
-    """Trials train without flips and crops, so that the winner's can also judge those."""
+def _try(starts: Mapping[str, Plan]) -> tuple[str, dict[str, str], list[str]]:
+    """Give the best start's name, its harmful keys, and what to tell the user."""
     name, first = next(iter(starts.items()))
     if not len(divided(first.splits)[1]):
-        return _Verdict(name, [], {})
+        return name, {}, []
     if len(starts) == 1:
-        return _Verdict(name, [], _harmful(first, Trial(first.choosing(_OFF), _short(first))))
-    trials = {}
+        return name, _harmful(first), []
+    harmful, scores, aucs = {}, {}, {}
     for name, plan in starts.items():
         if _fits(plan):
             print(f"Trial run: {name}, at {_sides(plan)}", file=sys.stderr)
-            trials[name] = Trial(plan.choosing(_OFF), max(_START_SHARE * plan.images_to_see, _START_IMAGES))
-    scores, aucs = (
-        {name: measure(trial) for name, trial in trials.items()} for measure in (Trial.score, Trial.auc)
-    )
-    best = max((name for name in trials if name != DETAILS), key=scores.__getitem__)
-    if (
-        DETAILS in trials
-        and aucs[DETAILS] > max(aucs[name] for name in trials if name != DETAILS) + _DETAILS_LEAD
-    ):
+            # Without flips and crops a model soon knows a small set by heart, so starts are tried with them.
+            harmful[name] = _harmful(plan)
+            trial = Trial(
+                _without(plan, harmful[name]), max(_START_SHARE * plan.images_to_see, _START_IMAGES)
+            )
+            scores[name], aucs[name] = trial.score(), trial.auc()
+    usual = [name for name in scores if name != DETAILS]
+    best = max(usual, key=scores.__getitem__)
+    if aucs.get(DETAILS, 0) > max(aucs[name] for name in usual) + _DETAILS_LEAD:
         best = DETAILS
-    notes = [f"Trial runs, judged on {len(trials[best].judged):,} images that they did not train on:"]
+    notes = [f"Trial runs, judged on {len(trial.judged):,} images that they did not train on:"]
     notes += [
-        f"  {name}, at {_sides(trial.plan)}: score {share_text(scores[name])}, AUC {aucs[name]:.2f}"
+        f"  {name}, at {_sides(starts[name])}: score {share_text(scores[name])}, AUC {aucs[name]:.2f}"
         + " (chosen)" * (name == best)
-        for name, trial in trials.items()
+        for name in scores
     ]
-    return _Verdict(best, notes, _harmful(starts[best], trials[best]))
+    return best, harmful[best], notes
 
 
-def _short(plan: Plan) -> float:
-    batch = min(plan.config.batch_size, LARGEST_BATCH)
-    least = _LEAST_FINE_TUNING_STEPS if plan.source else _STEPS[0]
-    return batch * min(max(_SHARE * plan.images_to_see / plan.config.batch_size, least), _STEPS[1])
+def _without(plan: Plan, harmful: Mapping[str, str]) -> Plan:
+    return plan.choosing({key: _OFF[key] for key in harmful}, *harmful.values())
+
+
+def _images_to_judge_flips(plan: Plan) -> float:
+    least = _LEAST_FINE_TUNING_STEPS if plan.source else _LEAST_STEPS
+    if plan.config.model.global_pool == "max":  # only one position of each channel learns in a step
+        least = _LEAST_MAXIMUM_STEPS
+    steps = min(max(_SHARE * plan.images_to_see / plan.config.batch_size, least), _MOST_STEPS)
+    return steps * min(plan.config.batch_size, LARGEST_BATCH)
 
 
 def _fits(plan: Plan) -> bool:
@@ -96,13 +96,16 @@ def _open_augmentations(plan: Plan) -> list[str]:
     return [key for key in _OFF if plan.request.is_open(key) and values[key]]
 
 
-def _harmful(plan: Plan, trial: Trial) -> dict[str, str]:
+def _harmful(plan: Plan) -> dict[str, str]:
     """Give the keys that must be off, each with its reason.
 
     One model, trained without either, answers for each image both as it is and changed. Where the change
     means nothing it does as well on both, however little it has learnt.
     """
-    keys, padding, found = _open_augmentations(plan), plan.config.data.crop_padding, {}
+    keys, padding, found = _open_augmentations(plan), plan.config.data.crop_padding, dict[str, str]()
+    if not keys:
+        return {}
+    trial = Trial(plan.choosing(_OFF), _images_to_judge_flips(plan))
     judged, right = trial.judged, trial.right()
     for key, (name, axis) in _FLIPS.items():
         if key in keys and is_clearly_worse(mirrored := trial.right(judged.images.flip(axis)), right, judged):
