@@ -11,9 +11,11 @@ import torch
 from photos import CLASSES, make_model, make_photos
 from safetensors.torch import load_file
 from timm.models._hub import save_for_hf
+from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from lipshift_cli import main
+from timm_lipshift import certifiable
 from timm_lipshift.audit import Baseline, Inputs, attack, autoattack_l2, minimum_norm_l2, pgd_l2
 from timm_lipshift.hub import load_model
 from timm_lipshift.layers import conv
@@ -167,6 +169,19 @@ def test_a_baseline_with_the_classes_is_matched_by_name(model, capsys):
     assert main(["attack", "model", "photos", "--baseline", "ordinary"]) == 0
     assert "baseline ordinary: nothing certified" in capsys.readouterr().out
     assert main(["attack", "model", "photos", "--baseline", "absent"]) == 2
+
+
+@pytest.mark.parametrize("outputs", [1, 3])
+def test_a_network_that_ends_in_one_logit_or_a_softmax_is_attacked_by_its_classes(outputs):
+    end = [nn.Linear(192, outputs), *[nn.Softmax(1)] * (outputs > 1)]
+    model, x = (
+        certifiable(nn.Sequential(nn.Flatten(), *end).eval(), (3, 8, 8)),
+        torch.rand(20, 3, 8, 8) / 2 + 0.25,
+    )
+    label, radius, _ = model.certify(x)
+    found = minimum_norm_l2(model, x, label)
+    assert (model.certify(found).label != label).all()
+    assert ((found - x).flatten(1).norm(dim=1) / radius).median() == pytest.approx(1, abs=0.05)
 
 
 @pytest.mark.parametrize(

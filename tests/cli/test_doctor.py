@@ -8,10 +8,10 @@ import torch
 from packaging.requirements import Requirement
 
 from lipshift_cli import main
-from timm_lipshift import Certificate, doctor
+from timm_lipshift import doctor
 from timm_lipshift.doctor import ShippedModel, ShortRun, machine, runs, shipped
 from timm_lipshift.errors import CheckFailedError
-from timm_lipshift.models import base
+from timm_lipshift.proof import Certifiable
 from timm_lipshift.training import checkpoint
 
 CPU = torch.device("cpu")
@@ -32,11 +32,12 @@ def on_cpu(monkeypatch):
 
 @contextmanager
 def certificates_changed(monkeypatch, change):
-    def changed(*parts):
-        return (own := Certificate(*parts))._replace(**change(own))
+    def changed(model, *arguments, **options):
+        return (own := certify(model, *arguments, **options))._replace(**change(own))
 
+    certify = Certifiable.certify
     with monkeypatch.context() as patch:
-        patch.setattr(base, "Certificate", changed)
+        patch.setattr(Certifiable, "certify", changed)
         yield
 
 

@@ -3,7 +3,6 @@
 import copy
 import json
 import math
-import shutil
 import sys
 
 import numpy as np
@@ -27,11 +26,17 @@ from timm_lipshift.models import weights_digest
 
 @pytest.fixture(scope="module")
 def second_family(tmp_path_factory):
+    """It pools by the maximum, and has a rule for candidates."""
     torch.manual_seed(0)
     folder = tmp_path_factory.mktemp("onnx")
-    exported(folder / "model", img_size=(7, 10))
+    exported(folder / "model", img_size=(7, 10), global_pool="max")
+    model = load_model(folder / "model")
+    logits = model(pixels_for(model))
+    gaps = [None, *(logits.amax(1, keepdim=True) - logits).median(0).values[1:].tolist()]
+    about = {"eps": 0.1, "coverage": 0.9, "group_counts": [9] * 4, "mean_length": 2.0}
+    store_coverage(folder / "model", Coverage(model_sha256=model_digest(model), gaps=gaps, **about))
     assert main(["export", str(folder / "model"), str(folder / "model.onnx")]) == 0
-    return load_model(folder / "model"), folder / "model.onnx"
+    return model, folder / "model.onnx"
 
 
 @pytest.fixture(scope="module")
@@ -95,22 +100,15 @@ def test_outputs_match_certify_and_radii_keep_the_allowance(either, count):
     assert ((radius - cert.radius).abs() < allowance / 10)[proven].all() and (count == 1 or proven.any())
 
 
-def test_only_a_rule_for_candidates_adds_their_output(second_family, tmp_path):
-    model, folder = second_family[0], shutil.copytree(second_family[1].parent / "model", tmp_path / "model")
+def test_only_a_rule_for_candidates_adds_their_output(first_family, second_family):
+    model, file = second_family
     x = pixels_for(model)
-    gaps = [None, *model(x).std(0)[1:].mul(3).tolist()]
-    about = {"eps": 0.1, "coverage": 0.9, "group_counts": [9] * 4, "mean_length": 2.0}
-    store_coverage(folder, Coverage(model_sha256=model_digest(model), gaps=gaps, **about))
-    export_onnx(folder, tmp_path / "model.onnx")
-    expected = [[name in answer.candidates for name in ODD_NAMES] for answer in Predictor(folder)(x)]
-    x[0, 0, 0, 0] = 1.5
-    plain, ruled = (
-        onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"]).run(
-            None, {"pixels": x.numpy()}
-        )
-        for file in (second_family[1], tmp_path / "model.onnx")
-    )
-    assert len(plain) == 3 and ruled[3].tolist() == [[True] * 4, *expected[1:]] and not all(expected[0])
+    expected = [[name in answer.candidates for name in ODD_NAMES] for answer in Predictor(model)(x)]
+    spoilt = next(index for index, row in enumerate(expected) if not all(row))
+    x[spoilt, 0, 0, 0], expected[spoilt] = 1.5, [True] * 4
+    session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
+    assert session.run(["candidates"], {"pixels": x.numpy()})[0].tolist() == expected
+    assert [port.name for port in onnx.load(first_family[1]).graph.output] == ["logits", "label", "radius"]
 
 
 def test_a_tie_gives_radius_zero(first_family):
@@ -170,7 +168,11 @@ def test_a_runtime_that_lowers_float64_gets_no_radius(second_family):
                 node.attributes[name] = onnx_ir.AttrInt64(name, onnx_ir.DataType.FLOAT)
             elif name == "value" and setting.value.dtype == onnx_ir.DataType.DOUBLE:
                 node.attributes[name] = onnx_ir.AttrTensor(name, narrow(setting.value))
-    logits, _, radius = run(onnx_ir.to_proto(lowered).SerializeToString(), x)
+    session = onnxruntime.InferenceSession(
+        onnx_ir.to_proto(lowered).SerializeToString(), providers=["CPUExecutionProvider"]
+    )
+    logits, _, radius, candidates = map(torch.from_numpy, session.run(None, {"pixels": x.numpy()}))
+    assert candidates.all()
     assert logits.allclose(model(x), atol=1e-4) and run(file, x)[2].any() and not radius.any()
 
 
@@ -208,9 +210,9 @@ def test_the_check_notices_a_missing_allowance(second_family, monkeypatch, tmp_p
     outputs = onnxruntime.InferenceSession.run
 
     def without_allowance(session, names, inputs):
-        logits, label, radius = outputs(session, names, inputs)
+        logits, label, radius, candidates = outputs(session, names, inputs)
         ideal = ideal_radius(model, torch.from_numpy(inputs["pixels"]), torch.from_numpy(label))
-        return logits, label, np.where(radius > 0, ideal.numpy(), 0)
+        return logits, label, np.where(radius > 0, ideal.numpy(), 0), candidates
 
     monkeypatch.setattr(onnx_export, "build_graph", lambda *_: onnx.load(file))
     monkeypatch.setattr(onnxruntime.InferenceSession, "run", without_allowance)

@@ -107,7 +107,7 @@ def test_a_certificate_states_its_unit_and_is_checked_in_it(folder, tmp_path, ca
     certify = ["certify", str(folder / "run"), str(folder / "scans"), "--split", "all", "--output"]
     for command in [*certify, str(file)], ["verify", str(file)], [*certify, str(tmp_path / "c.csv")]:
         assert main(command) == 0 and UNIT in capsys.readouterr().out
-    assert (tmp_path / "c.csv").read_text("utf-8").splitlines()[1].endswith(",-1000.0,3000.0")
+    assert (tmp_path / "c.csv").read_text("utf-8").splitlines()[1].split(",")[-3:-1] == ["-1000.0", "3000.0"]
     content = json.loads(file.read_text())
     assert content["threat_model"]["value_range"] == list(RANGE)
     proven = open_model(folder / "run").certify(torch.from_numpy((VALUES[:1] + 1000) / 4000), exact=True)
@@ -163,18 +163,21 @@ def test_a_sample_decodes_no_other_image(folder, monkeypatch):
 
 
 @pytest.mark.parametrize("as_first_release", [False, True])
-def test_a_sample_with_skipped_files_verifies(folder, tmp_path, as_first_release):
+def test_a_sample_with_skipped_files_verifies(folder, tmp_path, capsys, as_first_release):
     scans, file = shutil.copytree(folder / "scans", tmp_path / "scans"), tmp_path / "c.json"
-    for name in "a/00.tif", "a/06.tif":
+    for name in (torn := ["a/00.tif", "a/06.tif"]):
         (scans / name).write_bytes(b"torn")
     certification = Certification(folder / "run", scans, split="all", limit=3, skip_corrupt=True)
     if as_first_release:
-        certification.inputs.sample_after_skipping()
+        certification.inputs.sample_after_skipping(torn)
     write_certificate(certification, file)
     content = json.loads(file.read_text())
-    assert (len(content["results"]), len(content["data"]["skipped"])) == (
-        (3, 2) if as_first_release else (2, 1)
+    assert (len(content["results"]), content["data"]["skipped"]) == (
+        (3, []) if as_first_release else (2, torn[1:])
     )
+    if as_first_release:  # it listed every unreadable file
+        content["data"]["skipped"] = torn
+        file.write_text(json.dumps(content))
     assert main(["verify", str(file)]) == 0
     shutil.copy(folder / "scans/a/06.tif", scans / "a")
-    assert main(["verify", str(file)]) == 1
+    assert main(["verify", str(file)]) == 0 and "not certified: a/06.tif" in capsys.readouterr().out
