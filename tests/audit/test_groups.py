@@ -15,7 +15,7 @@ from timm_lipshift.audit import Calibration, Certification, measure, read_certif
 from timm_lipshift.audit.intervals import confidence_interval, grouped_interval, one_from_each
 from timm_lipshift.audit.seen import Seen
 from timm_lipshift.audit.summary import run_lines
-from timm_lipshift.data import ImageSet
+from timm_lipshift.data import EARLIER_CUT, ImageSet
 from timm_lipshift.data.fingerprints import fingerprint, pixel_digest
 from timm_lipshift.hub import export_model
 
@@ -107,6 +107,18 @@ def test_another_photo_of_a_part_that_was_trained_on_is_not_held_out(parts):
     assert main(["certify", "model", "parts.csv", "--output", "c.json", "--split", "all"]) == 0
     assert main(["report", "c.json", "--output", "t.csv"]) == 0
     assert Path("t-thresholds.csv").read_text(encoding="utf-8").splitlines()[1].startswith("c,0.0,11,11,9,")
+
+
+def test_an_earlier_releases_cut_still_verifies_and_guarantees_nothing_if_it_parts_groups(parts, capsys):
+    options = ["model", "parts.csv", "--split", "held-out", "--groups", EARLIER_CUT]
+    assert main(["certify", *options, "--output", "c.json"]) == 0
+    stored = json.loads(Path("c.json").read_text())
+    del stored["data"]["groups"], stored["summary"]["recall"]
+    Path("c.json").write_text(json.dumps(stored))
+    assert main(["verify", "c.json"]) == 0 and "10 of these images share a group" in capsys.readouterr().out
+    assert main(["report", "c.json"]) == 0 and "share a group" in Path("report.html").read_text("utf-8")
+    assert main(["calibrate", *options, "--coverage", "50%"]) == 2
+    assert "No coverage can be guaranteed" in capsys.readouterr().err
 
 
 def test_every_summary_of_lopsided_data_leads_with_recall(parts, capsys):

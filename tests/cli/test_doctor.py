@@ -8,10 +8,9 @@ import torch
 from packaging.requirements import Requirement
 
 from lipshift_cli import main
-from timm_lipshift import doctor
+from timm_lipshift import Certificate, doctor
 from timm_lipshift.doctor import ShippedModel, ShortRun, machine, runs, shipped
 from timm_lipshift.errors import CheckFailedError
-from timm_lipshift.proof import Certifiable
 from timm_lipshift.training import checkpoint
 
 CPU = torch.device("cpu")
@@ -32,12 +31,8 @@ def on_cpu(monkeypatch):
 
 @contextmanager
 def certificates_changed(monkeypatch, change):
-    def changed(model, *arguments, **options):
-        return (own := certify(model, *arguments, **options))._replace(**change(own))
-
-    certify = Certifiable.certify
     with monkeypatch.context() as patch:
-        patch.setattr(Certifiable, "certify", changed)
+        patch.setattr(Certificate, "to", lambda own, _: own._replace(**change(own)))  # certify's last step
         yield
 
 

@@ -19,7 +19,7 @@ from ..proof import Certifiable
 from .image_map import ImageMap, map_between
 from .intervals import seeded_order
 from .results import RunResults
-from .seen import included_text, left_out_text, seen_by, unchecked_text
+from .seen import included_text, left_out_text, parted_text, seen_by, unchecked_text
 
 
 class Input(NamedTuple):
@@ -134,7 +134,10 @@ class Inputs:
         return ". ".join(filter(None, found))
 
     def doubt(self) -> str:
-        """After a pass, give what the run's records suggest where there are no fingerprints to decide by."""
+        """After a pass, say what speaks against these images being held out, where no fingerprints decide."""
+        is_earlier_cut = self.groups == EARLIER_CUT and self.samples.split == HELD_OUT
+        if is_earlier_cut and (text := parted_text(self.source, self.labels, self._whole.names())):
+            return text
         if self.seen or not self._run:
             return ""
         # A sample does not meet every unreadable file, so its count says nothing.

@@ -1,11 +1,13 @@
 """The images that a model saw in training. An export keeps their fingerprints, and a push leaves them out."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from zipfile import BadZipFile
 
 import numpy as np
 
+from ..data import UNSPLIT, open_samples
 from ..data.fingerprints import fingerprint
 from ..errors import InputError
 from ..models import weights_digest
@@ -68,6 +70,23 @@ def unchecked_text(seen: Seen | None) -> str:
         return (
             "Overlap could not be checked with some training images, such as a starting model's: "
             "the model keeps no fingerprints of those"
+        )
+    return ""
+
+
+def parted_text(source: str | Path, labels: str | None, held_out: Iterable[str]) -> str:
+    """Earlier releases held images out one by one. Say how many share a group with one that was not."""
+    try:
+        pool = open_samples(source, split=UNSPLIT, skip_corrupt=True, labels=labels)
+    except (InputError, OSError):  # the data is gone, or only that release could read it
+        return ""
+    if pool.groups is None:
+        return ""
+    is_held_out = np.isin(list(pool.names()), list(held_out))
+    if count := np.isin(pool.groups[is_held_out], pool.groups[~is_held_out]).sum():
+        return (
+            f"{count:,} of these images share a group, such as a part or patient, with a training image, "
+            "because an earlier release chose them. They flatter the model: train again, or use new parts"
         )
     return ""
 

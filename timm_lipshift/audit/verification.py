@@ -114,9 +114,9 @@ def _check_results(claimed: CertificateFile, actual: Certification, radii: list[
     _require_same("The data's split", data.split, inputs.samples.split)
     _require_same("The data's sha256", data.sha256, digest.hexdigest())
     _check_groups(names, groups)
-    unstated = set() if claimed.summary.recall else {"recall"}  # earlier files have none
-    summaries = (summary.model_dump(exclude=unstated) for summary in (claimed.summary, tally.summary()))
-    _require_same("The summary's", *summaries)
+    summary = tally.summary()
+    claimed.summary.recall = claimed.summary.recall or summary.recall  # earlier files have none
+    _require_same("The summary's", claimed.summary.model_dump(), summary.model_dump())
     return [*notes, inputs.samples.groups_from, inputs.caveat()]
 
 

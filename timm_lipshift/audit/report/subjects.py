@@ -25,7 +25,7 @@ from ..metrics import batch_size_for
 from ..records import CertificateFile, ImageRecord, LayerRecord, Recall, Summary, read_certificate
 from ..results import RunResults, read_run, run_of
 from ..rules import Coverage, Rules, abstention_text, stored_rules
-from ..seen import Seen, included_text, left_out_text, seen_by, unchecked_text
+from ..seen import Seen, included_text, left_out_text, parted_text, seen_by, unchecked_text
 from ..summary import resize_caveat, trust_text
 from ..tally import Tally, vra
 from ..thresholds import ThresholdRow, independent, threshold_table
@@ -65,7 +65,7 @@ class Subject:
         """The correctly classified images or, without labels, all that have a prediction."""
         return [image for image in self.certificate.results if _is_counted(image)]
 
-    @property
+    @cached_property
     def caveats(self) -> list[str]:
         data, summary = self.certificate.data, self.certificate.summary
         found = [trust_text(self.certificate.trusted_rules), resize_caveat(self.certificate)]
@@ -73,6 +73,9 @@ class Subject:
         if summary.clean is not None:
             found += [included_text(len(self._trained_on))]
             found += [unchecked_text(self._seen) if data.split == HELD_OUT else ""]
+            if data.split == HELD_OUT and data.groups in (None, EARLIER_CUT) and not data.limit:
+                names = (image.name for image in self.certificate.results)
+                found.append(parted_text(self.data, self.labels or data.labels, names))
             if self.run and not self._seen:
                 found.append(self.run.caveat(data.source, data.split, None if data.limit else summary.images))
         return [caveat for caveat in found if caveat]
