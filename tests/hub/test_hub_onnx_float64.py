@@ -53,7 +53,7 @@ def test_operations_keep_all_their_digits():
     assert errors == pytest.approx(dict.fromkeys(OPERATIONS, 0), abs=1e-13)
 
 
-def test_a_layer_of_your_own_is_exported_with_the_radii_of_certify(tmp_path):
+def test_a_layer_of_your_own_and_one_logit_are_exported_with_the_radii_of_certify(tmp_path):
     @provable
     class Leaky(LipschitzLayer):
         def forward(self, x):
@@ -62,7 +62,7 @@ def test_a_layer_of_your_own_is_exported_with_the_radii_of_certify(tmp_path):
         def prove(self, size):
             return LayerBound(1.0, "slope", size, Rounding.of(192), worst_case=WorstCase(2))
 
-    model, x = small_model("lipshiftv2"), torch.rand(20, 3, 8, 8)
+    model, x = small_model("lipshiftv2", num_classes=1, depths=(0, 0)), torch.rand(20, 3, 8, 8)
     model.stem.add_module("leaky", Leaky())
     export_onnx(model, tmp_path / "model.onnx")
     radius = run(tmp_path / "model.onnx", x)[2]

@@ -25,6 +25,7 @@ from ..errors import InputError
 from ..models import CertifiedModel, class_names, shape_of, weights_digest
 from ..proof import Certifiable
 from ..proof.certifier import Certifier
+from ..proof.engine import as_class_logits
 from ..proof.inference import strict_inference
 from .onnx_resize import AnyResize, FixedResize, register_constants
 
@@ -57,7 +58,8 @@ class _Certifying(nn.Module):
         # A graph cannot refuse. Runtimes differ on NaN in a minimum or a sign, but not in a comparison.
         are_pixels = ((pixels >= 0) & (pixels <= 1)).flatten(1).all(1)
         is_sound = are_pixels & (norms < math.inf).all(1) & _is_float64(pixels)
-        return logits, label, (radius * SLACK).masked_fill(~(is_sound & (radius > 0)), 0), is_sound
+        radius = (radius * SLACK).masked_fill(~(is_sound & (radius > 0)), 0)
+        return as_class_logits(logits), label, radius, is_sound
 
 
 def _is_float64(pixels: Tensor) -> Tensor:
