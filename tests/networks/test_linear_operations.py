@@ -75,6 +75,9 @@ def seen_through_a_view(x):
         lambda x: torch.where(MIX[0, :, None, None] > 0, x, x.flip(1)),
         lambda x: x + torch.ones_like(x),
         lambda x: x.cumsum(2),
+        lambda x: F.pad(x, (1, 2), value=0.3),
+        lambda x: torch.lerp(x, x.flip(1), 0.3),
+        edited(lambda x: x.__setitem__((slice(None), 0), x[:, 0].mul_(4))),
         lambda x: MIX.to(x.dtype) @ x,
         lambda x: x.mT @ MIX.to(x.dtype).T,
         lambda x: x.mT @ MIX.to(x.dtype)[0],
@@ -213,6 +216,7 @@ def read_back(x):
             "copies entries",
         ),
         (edited(lambda x: x[:, 1:].copy_(x[:, :-1])), "just written"),
+        (lambda x: F.pad(x, (1, 1), value=-torch.inf), "infinite"),
         (lambda x: x @ x.mT, "'bmm'"),
     ],
 )

@@ -35,7 +35,7 @@ _COMPOSITES = (
     "concat constant_pad_nd tile repeat_interleave max_pool1d max_pool2d max_pool3d avg_pool1d "
     "adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d adaptive_max_pool1d max min relu6 prelu "
     "selu clip square dropout feature_dropout lift_fresh_copy softmax log_softmax log_sigmoid "
-    "addcmul bitwise_not"
+    "addcmul lerp bitwise_not"
 )
 _FOR_WEIGHTS = "numpy_T mT bmm mv dot vdot eye exp sin cos reciprocal rsqrt norm _weight_norm expand_as"
 _OPERATIONS = {*map(kind_of, COVERED), *_COMPOSITES.split(), *_FOR_WEIGHTS.split()}
@@ -186,7 +186,8 @@ def _calls(nodes: list[dict[str, Any]], sizes: dict[str, list[int | None]], imag
         try:
             if kind.removesuffix("_") not in _OPERATIONS or not overload.isidentifier():
                 raise InputError(
-                    "it has no known Lipschitz bound. If it only works out a weight, export model.frozen()"
+                    "it has no known Lipschitz bound. If it only works out a weight, export model.frozen(). "
+                    "A file holds no rules and none of this package's layers: give those as module:function"
                 )
             if any(slot.is_out for slot in operation(name)._schema.arguments):
                 raise InputError("it writes its result into another tensor")

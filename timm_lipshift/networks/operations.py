@@ -167,6 +167,9 @@ def is_gather(op: Any, args: dict[str, Any], varying: set[str], inputs: list[Ten
     """Say whether each entry of the output is a copy of a fixed entry, or a constant."""
     if op in (aten.cat.default, aten.stack.default):
         return len(inputs) < len(args["tensors"])
+    if op is aten.pad.default:  # a fill that float32 cannot hold must be the same number in every pass
+        fill = torch.tensor(args["value"] or 0, dtype=torch.float32, device="cpu")
+        return not (fill.isfinite() and fill.item() == (args["value"] or 0))
     if op not in GATHERS and not (op is aten.where.self and "condition" not in varying):
         return False
     if args.get("accumulate") or not all(x.is_floating_point() for x in inputs):

@@ -212,8 +212,10 @@ class _Recorder(TorchFunctionMode):
         for other in filter(_is_traced, leaves(args)):
             if other is not target and other.memory is memory:
                 written, read = memory.numbers(target.sample), memory.numbers(other.sample)
-                is_same = op in operations.ENTRYWISE | {aten.copy.default} and written.equal(read)
-                if not is_same and torch.isin(read, written).any():
+                is_same = written.equal(read)
+                if is_same and op is aten.copy.default:  # as at the end of `x[:, :2] *= 3`
+                    return
+                if not (is_same and op in operations.ENTRYWISE) and torch.isin(read, written).any():
                     raise CertificationError(
                         "it may read entries that it has just written. Write that out of place"
                     )

@@ -374,9 +374,6 @@ class Steps:
         found = {source: self._origin(source) for source in node.inputs}
         if len({root for root, _ in found.values()}) > 1:
             return self._side_by_side(node)
-        fill = node.args["value"] if node.kind == "pad" else None
-        if fill and float(torch.tensor(number(fill), dtype=torch.float32)) != fill:
-            raise CertificationError(f"it pads with {fill}, which float32 does not hold exactly")
         return self._copies(
             node, found[node.inputs[0]][0], self.moved(node, {i: o for i, (_, o) in found.items()})
         )

@@ -16,6 +16,7 @@ _LINEARS = (F.linear, aten.linear.default)
 _MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__, aten.matmul.default)
 _EINSUMS = (torch.einsum, torch.functional.einsum, aten.einsum.default)
 _ADDCMULS = (torch.addcmul, Tensor.addcmul, aten.addcmul.default)
+_LERPS = (torch.lerp, Tensor.lerp, aten.lerp.Scalar, aten.lerp.Tensor)
 _OVER_MEMBERS = (
     *(aten.mean.dim, aten.sum.dim_IntList, aten.amax.default, aten.amin.default),
     *(aten._softmax.default, aten._log_softmax.default),
@@ -28,6 +29,8 @@ def respelled(func: Any, args: Sequence[Any], kwargs: dict[str, Any], varies: Ca
         return func(args[0].contiguous(), *args[1:], **kwargs)
     if func in _ADDCMULS and len(args) == 3 and kwargs.keys() <= {"value"}:
         return torch.add(args[0], args[1] * args[2], alpha=kwargs.get("value", 1))
+    if func in _LERPS and len(args) == 3 and not kwargs:
+        return args[0] * (1 - args[2]) + args[1] * args[2]
     operands = [item for item in leaves(args) if isinstance(item, Tensor)]
     if (
         len(operands) == 2
