@@ -8,6 +8,7 @@ import argparse
 import json
 import time
 from collections.abc import Callable
+from typing import Any
 
 import timm
 import torch
@@ -73,7 +74,8 @@ def plain() -> nn.Module:
 def compositions() -> dict[str, tuple[nn.Module, Tensor]]:
     """Give each network, and the bounds on its margins by hand."""
     names = ("lipshiftv2_nano.cifar10", "lipshift_t_light.cifar10")
-    nano, light = (timm.create_model(name, pretrained=True).requires_grad_(False) for name in names)
+    models: list[Any] = [timm.create_model(name, pretrained=True).requires_grad_(False) for name in names]
+    nano, light = models
     head = nn.Linear(nano.num_features, 10, bias=False)
     head.weight.data = nano.head.fc.unit_rows().flip(0)
     rates = nano.margin_lipschitz()

@@ -81,7 +81,7 @@ def check_rule(target: Callable[[Tensor], Tensor], input_size: Sequence[int]) ->
 def _checked(call: ModuleCall, weights: list[Tensor], size: Size) -> RuleCheck:
     stream, results = torch.Generator().manual_seed(0), []
     # Buffers stay: they hold what training does not move freely, such as a variance.
-    places = (place for part in call.template.modules() for place in part._parameters.values())
+    places: list[object] = [place for part in call.template.modules() for place in part._parameters.values()]
     parameters = {place.index for place in places if isinstance(place, Constant)}
     for seed, noise in enumerate(_NOISES if parameters else _NOISES[:1]):
         moved = [

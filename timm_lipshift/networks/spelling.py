@@ -46,8 +46,8 @@ def respelled(func: Any, args: Sequence[Any], kwargs: dict[str, Any], varies: Ca
         if func in _EINSUMS and isinstance(args[0], str) and "->" in args[0]:
             given, wanted = args[0].replace(" ", "").split("->")
             own, other = given.split(",")[:: 1 if is_first else -1]
-            if (product := _contracted(x, own, weight, other, wanted)) is not None:
-                return product
+            if (contracted := _contracted(x, own, weight, other, wanted)) is not None:
+                return contracted
     return func(*args, **kwargs)
 
 
@@ -81,10 +81,10 @@ def pooled_first(head: NormalizedHead, x: Tensor, pre_logits: bool = False) -> T
 class Stacked(Tensor):
     """Activations that were stacked along a new first dimension, as an ensemble's are before their mean.
 
-    `inner` holds them along the second, and each operation is passed on to it.
+    `by_image` holds them along the second, and each operation is passed on to it.
     """
 
-    inner: Tensor
+    by_image: Tensor
     refuse: Callable[[str, str], Exception]
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -92,7 +92,7 @@ class Stacked(Tensor):
     def __new__(cls: Any, inner: Tensor, refuse: Callable[[str, str], Exception]) -> Any:
         shape = (inner.shape[1], len(inner), *inner.shape[2:])
         self: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=inner.dtype, device=inner.device)
-        self.inner, self.refuse = inner, refuse
+        self.by_image, self.refuse = inner, refuse
         return self
 
     @classmethod
@@ -103,7 +103,7 @@ class Stacked(Tensor):
 
         def turned(item: Any) -> Any:
             if isinstance(item, Stacked):
-                return item.inner
+                return item.by_image
             if not isinstance(item, Tensor) or item.ndim < rank - 1:
                 return item
             return item.transpose(0, 1) if item.ndim == rank else item.unsqueeze(1)
@@ -114,5 +114,5 @@ class Stacked(Tensor):
         if func not in _OVER_MEMBERS or named["dim"] in (None, []):
             raise stack.refuse(kind_of(func), f"{MIXES}. Stack along dimension 1")
         dims = mapped(named["dim"], lambda dim: {0: 1, 1: 0}.get(dim % rank, dim))
-        output = call(func, named | {"self": stack.inner, "dim": dims})
+        output = call(func, named | {"self": stack.by_image, "dim": dims})
         return output if output.ndim < rank and 1 in dims else Stacked(output, stack.refuse)

@@ -17,6 +17,7 @@ from ..networks.graph import Constant, Graph, leaves
 from ..networks.recording import record
 from ..networks.residual import Block
 from ..networks.rules import Steps
+from ..proof import LayerBound
 from ..proof.inference import strict_arithmetic
 from .estimate import (
     WARM_UP_ITERATIONS,
@@ -86,7 +87,8 @@ class NetworkEstimate(nn.Module):
             if is_call or (weights and (is_scaling or node.kind == "_prelu_kernel")):
                 self._spans[step] = node.inputs[0], index
             if is_call and node.op.rule is None:
-                layer, size = model.get_submodule(node.op.path), graph.nodes[node.inputs[0]].shape[1:]
+                layer: Any = model.get_submodule(node.op.path)
+                size = graph.nodes[node.inputs[0]].shape[1:]
                 self.layers[str(step)] = ChainEstimate(
                     layer, [(node.op.path, layer)], size, self._like, vectors, set()
                 )
@@ -141,7 +143,7 @@ class NetworkEstimate(nn.Module):
             found = node.op.rule(
                 node.op.module([graph.constants[item.index] for item in node.args["weights"]]), shape[1:]
             )
-            found = getattr(found, "lipschitz", found)
+            found = found.lipschitz if isinstance(found, LayerBound) else found
             return found.reshape(()) if isinstance(found, Tensor) else found
         ones = self._like().new_ones(shape)
         slopes = _change(graph, span, -ones).abs()
