@@ -31,18 +31,14 @@ def run(args: Namespace) -> int:
         scope += f", without {len(data.skipped)} unreadable file(s)"
     lines = summary_lines(certificate.summary, certificate)
     print(f"Verified {scope}:", "\n  ".join(lines))
-    model = certificate.model
+    model, groups = certificate.model, args.groups or data.groups
     for line in (
         *filter(None, [resize_caveat(certificate), *notes]),
         f"model {args.model or model_source(certificate)}: {model.architecture} with {model.arguments}",
         f"weights' SHA-256 {model.sha256}",
         f"data {args.data or data.source}, SHA-256 {data.sha256}",
         *([f"labels from {labels}"] if (labels := args.labels or data.labels) else []),
-        *(
-            [f"groups by --groups {groups}"]
-            if (groups := args.groups or data.groups) not in (None, "auto")
-            else []
-        ),
+        *([f"groups from --groups {groups}"] if groups not in (None, "auto") else []),
     ):
         print(f"  {printable(line)}")
     return 0

@@ -108,6 +108,12 @@ def test_another_photo_of_a_part_that_was_trained_on_is_not_held_out(parts):
     assert main(["report", "c.json", "--output", "t.csv"]) == 0
     assert Path("t-thresholds.csv").read_text(encoding="utf-8").splitlines()[1].startswith("c,0.0,11,11,9,")
 
+    header, *rows = Path("parts.csv").read_text("utf-8").splitlines()
+    rows = [f"{row},{'train' if index in (5, 9) else 'test'}" for index, row in enumerate(rows)]
+    Path("parts.csv").write_text("\n".join([f"{header},split", *rows]), "utf-8")
+    calibration = Calibration("model", "parts.csv")
+    assert (calibration.rule(0.1).images, calibration.certification.inputs.left_out) == (11, 3)
+
 
 def test_an_earlier_releases_cut_still_verifies_and_guarantees_nothing_if_it_parts_groups(parts, capsys):
     options = ["model", "parts.csv", "--split", "held-out", "--groups", EARLIER_CUT]

@@ -91,14 +91,37 @@ class Inputs:
         if len(pool) > len(self.samples):
             # The data has changed, and the cut with it. What is left of the cut would favour some classes.
             names = pool.names_of(self.seen)
-        is_seen = is_known = np.array([name in names for name in pool.names()])
-        if pool.groups is not None:  # another photo of a part that it trained on is no new part
-            is_known = np.isin(pool.groups, pool.groups[is_seen])
-        also = ", or share a group with one" if is_known.sum() > is_seen.sum() else ""
+        is_seen = np.array([name in names for name in pool.names()])
+        self._seen_samples = pool.subset(np.flatnonzero(is_seen))
+        # Another photo of a part that it trained on is no new part.
+        is_known = is_seen if pool.groups is None else np.isin(pool.groups, pool.groups[is_seen])
+        self._leave_out(pool, is_known, with_groups=bool(is_known.sum() > is_seen.sum()))
+
+    def _leave_out_groups_of_other_splits(self) -> None:
+        """A source's own splits may put photos of one part on both sides."""
+        own = self.samples.groups
+        if own is None or not self.seen or self.samples.split in (HELD_OUT, UNSPLIT):
+            return
+        pool = open_samples(
+            self.source,
+            split=UNSPLIT,
+            skip_corrupt=True,
+            value_range=self.samples.value_range,
+            labels=self.labels,
+            groups=self.groups,
+        )
+        groups = dict(zip(pool.names(), np.asarray(pool.groups).tolist(), strict=True))
+        pool = pool.subset(np.flatnonzero(np.isin(list(groups.values()), own)))
+        if len(pool) > len(own) and (names := pool.names_of(self.seen)):
+            self._leave_out(self.samples, np.isin(own, [groups[name] for name in names]), with_groups=True)
+
+    def _leave_out(self, pool: Samples, is_known: np.ndarray, with_groups: bool) -> None:
         if is_known.all():
+            also = ", or share a group with one" if with_groups else ""
             raise InputError(f"All {len(pool):,} of these images are training images{also}. Use new ones")
-        self._seen_samples, self._left_out_groups = pool.subset(np.flatnonzero(is_seen)), bool(also)
-        self.samples, self.left_out = pool.subset(np.flatnonzero(~is_known)), int(is_known.sum())
+        self.samples = pool.subset(np.flatnonzero(~is_known))
+        self.left_out += int(is_known.sum())
+        self._left_out_groups |= with_groups
 
     def take_sample(self, limit: int | None, by_group: bool = False) -> None:
         if limit is not None and limit < 1:
@@ -110,6 +133,7 @@ class Inputs:
 
     def choose_for_guarantee(self, limit: int | None) -> None:
         """Join copies into groups, keep only groups that the model did not see, and sample whole groups."""
+        self._leave_out_groups_of_other_splits()
         self.samples, self._claims_unseen = self.samples.with_copies_grouped(), True
         self.leave_out_seen()
         self.take_sample(limit, by_group=True)
