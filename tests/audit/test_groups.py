@@ -110,7 +110,7 @@ def test_another_photo_of_a_part_that_was_trained_on_is_not_held_out(parts):
 
     header, *rows = Path("parts.csv").read_text("utf-8").splitlines()
     rows = [f"{row},{'train' if index in (5, 9) else 'test'}" for index, row in enumerate(rows)]
-    Path("parts.csv").write_text("\n".join([f"{header},split", *rows]), "utf-8")
+    Path("parts.csv").write_text("\n".join([f"{header},split", *rows]), "utf-8-sig")
     calibration = Calibration("model", "parts.csv")
     assert (calibration.rule(0.1).images, calibration.certification.inputs.left_out) == (11, 3)
 
