@@ -40,7 +40,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int:
     from timm_lipshift.generate import Generation, generate
-    from timm_lipshift.terminal import command_line, printable
+    from timm_lipshift.utils.terminal import command_line, printable
 
     settings = Generation(**{field.name: getattr(args, field.name) for field in fields(Generation)})
     if counts := generate(settings, args.output):

@@ -97,9 +97,8 @@ def summary(results: dict[str, Any], output: Path, skip_corrupt: bool = False) -
     from timm_lipshift.audit.figures import share_text
     from timm_lipshift.audit.summary import run_lines
     from timm_lipshift.models.registry import is_users
-    from timm_lipshift.terminal import command_line
     from timm_lipshift.training import TrainConfig
-    from timm_lipshift.utils.terminal import printable
+    from timm_lipshift.utils.terminal import command_line, printable
 
     lines = [*run_lines(results), *filter(None, [results.get("overlap")])]
     if "majority_baseline" in results:
@@ -138,8 +137,8 @@ def overrides_of(args: Namespace) -> list[str]:
 
 
 def _how_to_resume(output: Path, args: Namespace) -> str:
-    from timm_lipshift.terminal import command_line
     from timm_lipshift.training import checkpoint
+    from timm_lipshift.utils.terminal import command_line
 
     if not checkpoint.checkpoint_path(output).exists():
         return "interrupted before the first step"
@@ -157,7 +156,7 @@ def _visibility(args: Namespace) -> list[str]:
 def _push(output: Path, args: Namespace) -> None:
     from timm_lipshift import hub
     from timm_lipshift.errors import InputError
-    from timm_lipshift.terminal import command_line
+    from timm_lipshift.utils.terminal import command_line
 
     repo = args.push_to_hub
     try:

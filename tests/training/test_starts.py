@@ -46,6 +46,22 @@ def test_rare_small_marks_are_found_at_the_files_size_with_few_false_alarms(tmp_
     assert open_model(tmp_path / "tuned").head.pool_type == "max"
 
 
+@pytest.mark.parametrize(
+    ("aucs", "has_usual_class", "expected"),
+    [
+        ((0.9, 0.8, 0.92), False, trying.SCRATCH),
+        ((0.9, 0.8, 0.94), False, trying.DETAILS),
+        ((0.7, 0.6, 0.68), False, trying.SCRATCH),
+        ((0.7, 0.6, 0.68), True, trying.DETAILS),
+        ((0.7, 0.6, 0.6), True, trying.SCRATCH),
+        ((0.99, 0.9, 0.99), True, trying.SCRATCH),
+    ],
+)
+def test_small_details_must_earn_their_small_radii(aucs, has_usual_class, expected):
+    scores = {trying.BACKBONE_START: 0.4, trying.SCRATCH: 0.5, trying.DETAILS: 0.6}
+    assert trying.winner(scores, dict(zip(scores, aucs, strict=True)), has_usual_class) == expected
+
+
 def test_marks_that_point_up_or_down_are_not_turned_over(tmp_path):
     images, labels = marked(200, 40, 2)[0] // 8, np.arange(200) % 2
     for image, label, (row, column) in zip(

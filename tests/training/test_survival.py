@@ -17,10 +17,11 @@ import torch
 from tiny_runs import assert_same_bits, before_step, in_processes, losses, results, tiny, weights
 
 from lipshift_cli import main
-from timm_lipshift import InputError, atomic
+from timm_lipshift import InputError
 from timm_lipshift.data import load_splits
 from timm_lipshift.training import checkpoint, finetune
 from timm_lipshift.training.loop import Trainer
+from timm_lipshift.utils import atomic
 
 
 @pytest.fixture(scope="module")

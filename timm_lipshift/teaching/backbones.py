@@ -17,7 +17,7 @@ from ..data.pixels import Size
 from ..errors import InputError
 from ..models import open_model
 from ..proof import Certifiable
-from ..requirements import how_to_install
+from ..utils.requirements import how_to_install
 from .processor import Preparation, measure
 
 _HUB_PREFIXES = ("hf-hub:", "hf_hub:")

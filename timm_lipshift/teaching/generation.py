@@ -20,13 +20,13 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from ..atomic import atomic_write
 from ..data import load_splits
 from ..errors import InputError
 from ..models import class_names, open_model, weights_digest
 from ..models.registry import is_architecture
-from ..requirements import how_to_install
+from ..utils.atomic import atomic_write
 from ..utils.distributed import World
+from ..utils.requirements import how_to_install
 from .backbones import of_timm_model, open_backbone
 from .teacher import Teacher, first_of_each_class
 

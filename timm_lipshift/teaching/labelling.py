@@ -22,8 +22,8 @@ from ..data.splits import Selection
 from ..data.stored import StoredImages
 from ..errors import InputError
 from ..models.value_range import as_value_range
-from ..terminal import printable_lines
 from ..utils.distributed import World
+from ..utils.terminal import printable_lines
 from .generation import FORMAT, write_generated
 from .pool import allocate, pool_of, read_chunks, shared_size
 from .selection import CopyFinder, JoinedSet, Judge, evened, surplus

@@ -16,13 +16,13 @@ from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 from tqdm.auto import tqdm
 
-from ..atomic import atomic_write
 from ..data.image_set import ImageSet
 from ..data.pixels import LUMA, Size
 from ..data.readers.download import cache_folder
 from ..errors import InputError
 from ..models import weights_digest
 from ..proof import Certifiable
+from ..utils.atomic import atomic_write
 from ..utils.probe import Probe, fit_probe, held_out_logits
 from .backbones import Backbone, open_backbone
 

@@ -8,13 +8,13 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from ..atomic import atomic_write
 from ..audit.figures import bound_text, share_text
 from ..audit.files import write_csv
 from ..audit.report import Report, check_figure
 from ..audit.results import RunResults
 from ..errors import DivergenceError, InputError
 from ..hub import markdown
+from ..utils.atomic import atomic_write
 from ..utils.terminal import printable
 from . import checkpoint, folder
 from .config import DataConfig, TrainConfig, flatten, with_values

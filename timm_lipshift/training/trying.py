@@ -23,6 +23,9 @@ _FLIPS = {"data.flip": ("Flips", 3), "data.vertical_flip": ("Vertical flips", 2)
 _START_SHARE, _START_IMAGES = 0.25, 10_000
 # Small marks have small radii, so a model of them must tell the classes apart better by this much AUC.
 _DETAILS_LEAD = 0.03
+# Rare images that no small input tells from the usual ones are likely to differ in small marks. A short trial
+# on a few of them understates that start, which learns slowest, so there it need only keep up.
+_POOR_AUC, _DETAILS_LAG = 0.8, 0.05
 # Flips and crops need less: this share of the run, within these numbers of steps.
 _SHARE, _MOST_STEPS = 0.05, 150
 _LEAST_STEPS, _LEAST_FINE_TUNING_STEPS, _LEAST_MAXIMUM_STEPS = 30, 10, 120
@@ -55,10 +58,7 @@ def _try(starts: Mapping[str, Plan]) -> tuple[str, dict[str, str], list[str]]:
                 _without(plan, harmful[name]), max(_START_SHARE * plan.images_to_see, _START_IMAGES)
             )
             scores[name], aucs[name] = trial.score(), trial.auc()
-    usual = [name for name in scores if name != DETAILS]
-    best = max(usual, key=scores.__getitem__)
-    if aucs.get(DETAILS, 0) > max(aucs[name] for name in usual) + _DETAILS_LEAD:
-        best = DETAILS
+    best = winner(scores, aucs, first.config.data.false_alarms is not None)
     notes = [f"Trial runs, judged on {len(trial.judged):,} images that they did not train on:"]
     notes += [
         f"  {name}, at {_sides(starts[name])}: score {share_text(scores[name])}, AUC {aucs[name]:.2f}"
@@ -66,6 +66,13 @@ def _try(starts: Mapping[str, Plan]) -> tuple[str, dict[str, str], list[str]]:
         for name in scores
     ]
     return best, harmful[best], notes
+
+
+def winner(scores: Mapping[str, float], aucs: Mapping[str, float], has_usual_class: bool) -> str:
+    others = [name for name in scores if name != DETAILS]
+    to_beat = max(aucs[name] for name in others)
+    to_beat += -_DETAILS_LAG if has_usual_class and to_beat < _POOR_AUC else _DETAILS_LEAD
+    return DETAILS if aucs.get(DETAILS, -1) > to_beat else max(others, key=scores.__getitem__)
 
 
 def _without(plan: Plan, harmful: Mapping[str, str]) -> Plan:
