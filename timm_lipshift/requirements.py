@@ -1,1 +1,0 @@
-from .utils.requirements import how_to_install  # noqa: F401

@@ -1,1 +1,0 @@
-from .utils.terminal import command_line, printable, printable_lines  # noqa: F401
