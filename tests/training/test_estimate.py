@@ -42,7 +42,7 @@ def test_descending_the_estimate_lowers_the_proven_bound(model):
     assert trunk_bound() < before / 2
 
 
-def test_a_block_at_rest_has_finite_gradients_and_can_wake():
+def test_an_inactive_block_has_finite_gradients_and_can_wake():
     model = small_model("lipshift", 0, branch_scale=0.0)
     estimate = LipschitzEstimate(model)
     estimate()[1].sum().backward()

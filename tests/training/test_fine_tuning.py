@@ -87,7 +87,7 @@ def test_resuming_needs_no_starting_model(trained, parity, tmp_path, monkeypatch
     assert len({(tmp_path / name / "model/config.json").read_text() for name in ("cut", "whole")}) == 1
 
 
-def test_weights_that_are_not_orthogonal_take_adamw_and_resting_blocks_wake(parity, tmp_path, capsys):
+def test_weights_that_are_not_orthogonal_take_adamw_and_inactive_blocks_wake(parity, tmp_path, capsys):
     shape = {"embed_dim": 12, "depths": (2, 1), "branch_scale": 100, "conv_scale": 0.005}
     model = timm.create_model("lipshift_t", **shape, in_chans=1, img_size=8)
     model.stages[0][2].scale.data.zero_()

@@ -158,7 +158,7 @@ class ChainEstimate(nn.Module):
         for norm in (*self.linear, *self.formulas):
             trunk = trunk * norm(iterations)
         for branches in self._by_size.values():  # the backward pass of `prod` would wait for the device
-            trunk = trunk * branches.norms(iterations).log1p().sum().exp()
+            trunk = trunk * branches.excess(iterations).log1p().sum().exp()
         return trunk
 
     def follow_weights(self) -> None:
@@ -226,7 +226,16 @@ class _Branches:
         )
         return self.tracked[-1]
 
-    def norms(self, iterations: int) -> Tensor:
+    def excess(self, iterations: int) -> Tensor:
+        """Give each block's constant less 1: its branch's norm, and what its skip gain differs by."""
+        norms, gains = self._norms(iterations), [block.skip_gain for block in self.blocks]
+        if all(gain is None for gain in gains):
+            return norms
+        return norms + (
+            torch.stack([norms.new_ones(()) if gain is None else gain for gain in gains]).abs() - 1
+        )
+
+    def _norms(self, iterations: int) -> Tensor:
         channels = self.size[0]
         gain, kernel, conv_scale, scale = (
             torch.stack([block.get_parameter(name) for block in self.blocks])

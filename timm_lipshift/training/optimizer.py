@@ -199,7 +199,7 @@ def fine_tuning_rates(name: str, model: nn.Module) -> dict[str, float]:
     if name == "orthogonal":
         rates["orthogonal_lr"] = orthogonal_lr
     if any(isinstance(layer, Block) for layer in model.modules()):
-        # Every step that an idle block's scale takes, either way, raises the bound.
+        # Every step that an inactive block's scale takes, either way, raises the bound.
         rates["gain_lr"] = _FINE_TUNING_RATES["adamw"][0]
     return rates
 

@@ -95,10 +95,10 @@ def _units(model: CertifiedModel) -> tuple[list[_Unit], list[nn.Module]]:
     layers: list[nn.Module] = list(_flattened(model.stages))
     units: list[_Unit] = []
     while True:
-        rest, found = layers.copy(), {}
+        remaining, found = layers.copy(), {}
         for role, kinds in _ORDER.items():
-            if rest and type(rest[0]) in kinds:
-                found[role] = rest.pop(0)
+            if remaining and type(remaining[0]) in kinds:
+                found[role] = remaining.pop(0)
         conv = found.get("conv")
         if (
             not isinstance(conv, PatchConv)
@@ -107,7 +107,7 @@ def _units(model: CertifiedModel) -> tuple[list[_Unit], list[nn.Module]]:
         ):
             return units, layers
         units.append(_Unit(**found))  # type: ignore[arg-type]
-        layers = rest
+        layers = remaining
 
 
 def _flattened(module: nn.Module) -> Iterator[nn.Module]:
