@@ -8,8 +8,8 @@ import torch
 
 from timm_lipshift.data import load_splits
 from timm_lipshift.models import open_model
-from timm_lipshift.models.base import DEFAULT_EPS
 from timm_lipshift.models.shipped import SHIPPED
+from timm_lipshift.proof import DEFAULT_EPS
 
 
 def main() -> None:

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from timm_lipshift.data import Batches, ImageSet, load_splits
-from timm_lipshift.models.base import DEFAULT_EPS
+from timm_lipshift.proof import DEFAULT_EPS
 from timm_lipshift.training.runtime import best_precision, keep_freed_memory
 
 Recipe = tuple[nn.Module, Callable[[Tensor, Tensor], Tensor]]

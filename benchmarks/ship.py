@@ -4,11 +4,11 @@ import argparse
 
 from safetensors.torch import save_file
 
-from timm_lipshift.atomic import atomic_write
 from timm_lipshift.models import LipShiFT, class_names, open_model
 from timm_lipshift.models.placement import compact_inside
 from timm_lipshift.models.shipped import SHIPPED
 from timm_lipshift.models.widening import with_unit_gain
+from timm_lipshift.utils.atomic import atomic_write
 
 
 def main() -> None:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..errors import CertificationError, InputError
 from ..layers import LipschitzSequential, NormalizedHead, fused
 from ..layers.container import Step, steps_of
-from ..proof import DEFAULT_EPS, Certifiable, Size  # noqa: F401
+from ..proof import Certifiable, Size
 from ..proof.inference import without_cudnn
 from ..proof.integrity import audit, users_layers
 from ..proof.view import ChainProof

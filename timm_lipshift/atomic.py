@@ -1,1 +1,0 @@
-from .utils.atomic import atomic_write, exclusive  # noqa: F401
