@@ -65,6 +65,15 @@ def test_householder_activations_of_any_angle_prove_one(seed):
     assert require_sound(nn.Sequential(Householder(4), Householder(4), nn.Flatten()), SIZE, mean=0.5) < 1.0001
 
 
+def test_no_angle_rounds_so_badly_that_it_is_refused():
+    torch.manual_seed(0)
+    layer = Householder(40_000)
+    near = torch.logspace(-8, 0, 1000) * torch.tensor([[1], [-1]])
+    layer.angles.data[:10_000, 0, 0] = (torch.arange(5).view(5, 1, 1) * math.pi / 2 + near).flatten()
+    model = certifiable(nn.Sequential(layer, nn.Flatten(), Call(lambda x: x[:, :2])), (40_000, 1, 1))
+    assert model.lipschitz_constant() < 1.00001
+
+
 def test_a_switch_that_stretches_is_not_taken_for_a_reflection():
     net = Call(lambda z: reflected(z, push=(-1.2, 3.0)).flatten(1))
     assert 2 < require_sound(net, SIZE, mean=0.5) < 4
@@ -93,6 +102,12 @@ def test_a_switch_that_stretches_is_not_taken_for_a_reflection():
         lambda x: (x > 0).float(),
         lambda x: x * x.bool(),
         lambda z: reflected(z, lambda side: side > 0.01),
+        # Each of these jumps is small beside some large factor, and is no rounding.
+        lambda x: 1e6 * x + x.flip(1) * (x > 0.5),
+        lambda x: 1e9 * x.relu() + x.flip(1) * (x > 0),
+        lambda x: torch.where(x > 0, 1e7 * x, x * 0) + torch.where(x > 0, x.flip(1), x * 0),
+        lambda x: x * (x > 0) * torch.tensor([1e7, 1, 1]) + x.flip(1) * (x > 0) * torch.tensor([0, 1.0, 1]),
+        lambda x: torch.where(x > 1e6, x + 2, 2 * x - 1e6),
     ],
 )
 def test_jumps_are_refused(layer):
@@ -102,12 +117,12 @@ def test_jumps_are_refused(layer):
 
 @pytest.mark.parametrize("exact", [None, True, False])
 def test_a_step_of_the_size_of_rounding_is_allowed_for(exact):
-    """The first logit steps down by 2e-6 where y turns positive, and so loses its lead of 1e-6."""
+    """The first logit steps down by 4e-7 where y turns positive, and so loses its lead of 2e-7."""
 
     def stepped(z):
         x, y = z.flatten(1).chunk(2, 1)
         side = y - 0.5
-        return torch.cat([x * (side <= 0) + (x * (1 - 2e-6)) * (side > 0), x * 0 + (1 - 1e-6)], 1)
+        return torch.cat([x * (side <= 0) + (x * (1 - 4e-7)) * (side > 0), x * 0 + (1 - 2e-7)], 1)
 
     x = torch.tensor([1.0, 0.5], dtype=torch.float64).view(1, 1, 1, 2)
     assert stepped(x).argmax() != stepped(x + torch.tensor([0, 1e-12])).argmax()

@@ -14,6 +14,7 @@ from ..errors import CertificationError, CheckFailedError, InputError
 from ..layers.conv import CENTRE_TAP
 from ..models import open_model, weights_digest
 from ..models.shipped import renamed
+from ..networks.sources import proven_stepwise
 from ..proof import Certifiable
 from .certification import ABSOLUTE_SLACK, RELATIVE_SLACK, Certification, hashed_part, layer_shares
 from .image_map import map_between
@@ -51,9 +52,11 @@ def verify_with_notes(
     """Also give sentences on the images that the certificate leaves out, and on any that flatter it."""
     claimed = read_certificate(path)
     radii = [row.eps for row in claimed.summary.all_radii()]
+    model = model or model_source(claimed)
+    is_earlier_network = claimed.trusted_rules is None and "graph" in claimed.model.arguments
     try:
         actual = Certification(
-            model or model_source(claimed),
+            proven_stepwise(model) if is_earlier_network else model,
             data or claimed.data.source,
             radii,
             split=claimed.data.split,

@@ -76,6 +76,8 @@ class Graph:
     nodes: list[Node]
     constants: list[Tensor]
     output: int
+    stepwise: bool = False
+    """No layer, block or ensemble is taken as a whole. Certificate files of release 0.3 were made so."""
 
     def run(
         self,
@@ -110,7 +112,8 @@ class Graph:
     def has_form_of(self, other: "Graph") -> bool:
         """Say whether the two differ in the values of their constants at most."""
         own, theirs = ([(c.shape, c.dtype, c.device) for c in graph.constants] for graph in (self, other))
-        return (self.nodes, self.output, own) == (other.nodes, other.output, theirs)
+        is_alike = (self.nodes, self.output, own) == (other.nodes, other.output, theirs)
+        return is_alike and self.stepwise == other.stepwise
 
     def equals(self, other: "Graph") -> bool:
         return self.has_form_of(other) and all(map(Tensor.equal, self.constants, other.constants))

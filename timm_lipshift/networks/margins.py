@@ -118,7 +118,8 @@ class Margins:
         """Give the entries of its inputs that a node adds up, if all of them count alike."""
         steps, nodes = self._steps, self._steps.graph.nodes
         node = nodes[index]
-        if index in steps.linears or not index or any(source not in steps.step_of for source in node.inputs):
+        is_last = index in steps.linears or not index or steps.graph.stepwise
+        if is_last or any(source not in steps.step_of for source in node.inputs):
             return
 
         def numbered(source: int) -> Tensor:

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from copy import copy as shallow_copy
 from itertools import chain
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -73,6 +74,7 @@ class CertifiableNetwork(Certifiable):
     shape_arguments = ("graph",)
     source: str | None = None
     """The file or function that it was opened from."""
+    _stepwise = False
     mean: Tensor | None
     std: Tensor | None
 
@@ -175,9 +177,15 @@ class CertifiableNetwork(Certifiable):
         proof, names = self._proof(), getattr(self, "pretrained_cfg", {}).get("label_names")
         with torch.inference_mode(False):
             model = CertifiableNetwork(_Replay(proof.graph), self._size(), classes=names).eval()
-        model.source, model.value_range = self.source, self.value_range
+        model.source, model.value_range, model._stepwise = self.source, self.value_range, self._stepwise
         model._model_args = {"graph": proof.graph.form_digest()}  # type: ignore[assignment]
         _PROOFS[model] = proof  # it is compared before each use
+        return model
+
+    def _as_stepwise(self) -> "CertifiableNetwork":
+        """Give the same network, to be recorded and proven as `Graph.stepwise` says."""
+        model = shallow_copy(self)
+        model._stepwise = True
         return model
 
     def extra_repr(self) -> str:
@@ -208,7 +216,7 @@ class CertifiableNetwork(Certifiable):
         probe = self._probe(2)
         with torch.inference_mode(False), strict_arithmetic(probe.device):
             copy = private_copy(self)
-            return record(copy, probe), copy
+            return _record(copy, probe), copy
 
     def _proof(self, size: Size | None = None) -> GraphProof:
         if size not in (None, self._size()):
@@ -221,7 +229,7 @@ class CertifiableNetwork(Certifiable):
             with torch.inference_mode(False), strict_arithmetic(self.like().device):
                 with private_arithmetic():
                     proof = GraphProof(graph, self.like())
-                self._require_repeatable(graph, record(copy, self._probe(3)))
+                self._require_repeatable(graph, _record(copy, self._probe(3)))
                 _require_same_logits(graph, copy, self._probe(5))
                 for x in (self._probe(1), self._probe(2).contiguous(memory_format=torch.channels_last)):
                     _require_same_if_it_runs(graph, copy, x)
@@ -234,7 +242,7 @@ class CertifiableNetwork(Certifiable):
             return
         # Weights that drift do so alike in two copies. Noise, however small, does not.
         twin = private_copy(fresh := private_copy(self))
-        is_drift = record(fresh, self._probe(2)).equals(record(twin, self._probe(3)))
+        is_drift = _record(fresh, self._probe(2)).equals(_record(twin, self._probe(3)))
         if not (is_drift and first.has_form_of(second) and _constants_agree(first, second)):
             raise CertificationError(
                 "Cannot certify: in eval mode, two passes of the network compute different functions. "
@@ -261,6 +269,10 @@ class _Replay(nn.Module):
         places = [*(node.place for node in nodes[1:]), ""]
         graph = Graph(nodes, list(self.constants), self.output)
         return graph.run(x, visit=lambda index, _: name_place(x, places[index]))
+
+
+def _record(copy: Any, x: Tensor) -> Graph:
+    return record(copy, x, stepwise=copy._stepwise)
 
 
 def _is_like(first: Tensor, second: Tensor) -> bool:
@@ -302,7 +314,7 @@ def _require_same_if_it_runs(graph: Graph, net: nn.Module, x: Tensor) -> None:
     if isinstance(found, Tensor) and found.numel() == expected.numel():
         is_same = _agree(expected, found.reshape(expected.shape))
     with suppress(CertificationError):
-        other = record(net, x)
+        other = _record(net, x)
         is_same = is_same and _work(graph) == _work(other) and _constants_agree(graph, other)
     if not is_same:
         raise CertificationError(

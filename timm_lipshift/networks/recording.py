@@ -40,7 +40,7 @@ from .graph import (
 from .linear import axes_of
 from .operations import aten
 from .rules import Steps
-from .spelling import Stacked, pooled_first, respelled
+from .spelling import MATMULS, Stacked, pooled_first, respelled
 
 _PADS = (F.pad, torch._C._nn.pad, aten.pad.default)
 _READS = (Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.data_ptr, Tensor.__dlpack__)
@@ -106,6 +106,8 @@ class _Traced(Tensor):
                 raise recorder.refuse(func.__name__, "it reaches into an activation's memory")
             if func in _PADS and args:  # below this, circular padding is a series of writes to views
                 return args[0].recorder.record(aten.pad.default, args, kwargs)
+            if func in MATMULS and any(x.recorder.stepwise for x in filter(_is_traced, args)):
+                return func(*args, **kwargs)
             return respelled(func, args, kwargs, _is_traced)
 
     @classmethod
@@ -120,9 +122,9 @@ class _Traced(Tensor):
 class _Recorder(TorchFunctionMode):
     """As a mode it also sees plain tensors, since one such as `torch.zeros(...)` may be given activations."""
 
-    def __init__(self, x: Tensor, keeps_gradients: bool) -> None:
+    def __init__(self, x: Tensor, keeps_gradients: bool, stepwise: bool) -> None:
         super().__init__()
-        self.graph = Builder(x, keeps_gradients)
+        self.graph, self.stepwise = Builder(x, keeps_gradients), stepwise
         self.refusals: list[Refusal] = []
         self._new: dict[int, Tensor] = {}
         self._written: dict[int, _Memory] = {}
@@ -395,6 +397,8 @@ class _Recorder(TorchFunctionMode):
         return self._add_call(op, x, weights, output)
 
     def record_call(self, op: ModuleCall, x: _Traced, weights: Sequence[Tensor]) -> _Traced:
+        if self.stepwise:
+            return op.module(weights).forward(x)
         with torch._C.DisableTorchFunction():
             return self._add_call(op, x, weights, op(x.sample, weights))
 
@@ -459,7 +463,7 @@ def _watch(net: nn.Module, recorder: _Recorder, undo: ExitStack) -> None:
     modules = [
         (path, part) for path, part in net.named_modules() if not isinstance(part, torch.jit.ScriptModule)
     ]
-    for path, module in modules:
+    for path, module in [] if recorder.stepwise else modules:
         if module not in inside and is_whole(module):
             forwards[module] = partial(recorder.intercept, module, rule_for(module), path)
             inside |= {*module.modules()} - {module}
@@ -476,13 +480,13 @@ def _watch(net: nn.Module, recorder: _Recorder, undo: ExitStack) -> None:
                 vars(module)["forward"] = forwards[module]
 
 
-def record(net: nn.Module, x: Tensor, keeps_gradients: bool = False) -> Graph:
+def record(net: nn.Module, x: Tensor, keeps_gradients: bool = False, stepwise: bool = False) -> Graph:
     """Record a pass. It sets hooks for a while, so give it a private copy.
 
     Only a batch of two or more shows whether images stay apart. With `keeps_gradients`, for training,
     the graph holds the weights themselves, and not copies.
     """
-    recorder, sample, failure = _Recorder(x, keeps_gradients), x.clone(), None
+    recorder, sample, failure = _Recorder(x, keeps_gradients, stepwise), x.clone(), None
     built = recorder.graph
     try:
         with ExitStack() as undo:
@@ -510,6 +514,6 @@ def record(net: nn.Module, x: Tensor, keeps_gradients: bool = False) -> Graph:
             f"along its first dimension. For {len(x)} images it gives {found}"
         )
     try:
-        return Graph(built.nodes, built.constants, recorder.node_of(output))
+        return Graph(built.nodes, built.constants, recorder.node_of(output), stepwise)
     except CertificationError as error:
         raise recorder.refuse("return", error) from None

@@ -136,7 +136,7 @@ class Steps:
                         require_affordable_work(
                             work := work + products[index][0].flops(), graph.nodes[0].shape[1:]
                         )
-        if not self._is_refused:
+        if not (self._is_refused or graph.stepwise):
             linears = {index: linear for index, (linear, _) in products.items()}
             found = map(Blocks(graph, linears, self.scalings, self.activations).ending_at, graph.nodes)
             self.blocks = {index: block for index, block in enumerate(found) if block}
@@ -380,9 +380,22 @@ class Steps:
 
     def _side_by_side(self, node: Node) -> Step:
         plain = self._joined(node, [(source, 1.0) for source in node.inputs])
-        if self._is_refused:
+        if (whole := self._split_by_sign(node)) is not None:
+            return self._made(node, "sign split", [(whole, 1.0)])
+        if self._is_refused or self.graph.stepwise:
             return plain
         return self._best(plain, self._piecewise(node, node.inputs), self._of_parts(node, plain))
+
+    def _split_by_sign(self, node: Node) -> int | None:
+        """Give x if the node joins relu(x) and relu(-x), whose changes add up to that of x."""
+        nodes = self.graph.nodes
+        if [nodes[index].kind for index in node.inputs] != ["relu", "relu"] or self._is_refused:
+            return None
+        first, second = (nodes[index].inputs[0] for index in node.inputs)
+        for whole, other in ((first, second), (second, first)):
+            if nodes[other].kind == "neg" and nodes[other].inputs == [whole]:
+                return whole
+        return None
 
     def _of_parts(self, node: Node, plain: Step) -> Step | None:
         """Branches that each read their own part of one tensor have the largest of their gains together.

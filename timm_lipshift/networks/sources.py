@@ -33,6 +33,12 @@ def open_stored(source: str | Path) -> tuple[Certifiable, str]:
     return model.frozen(), model.source
 
 
+def proven_stepwise(model: str | Path | Certifiable) -> str | Path | Certifiable:
+    """Give a wrapped network as release 0.3 recorded and proved it, and any other model as it is."""
+    opened = open_stored(model)[0] if isinstance(model, str | Path) else model
+    return opened._as_stepwise() if isinstance(opened, CertifiableNetwork) else model
+
+
 def named_by_user(name: str) -> str | Certifiable:
     """Give the model that `module:function` makes, and any other name back. Never pass it a file's words."""
     if not (match := _FUNCTION.fullmatch(name)) or Path(name).exists():

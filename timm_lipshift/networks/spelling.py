@@ -13,7 +13,7 @@ from .graph import call, kind_of, leaves, mapped, named_arguments
 from .operations import ENTRYWISE, MIXES, aten
 
 _LINEARS = (F.linear, aten.linear.default)
-_MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__, aten.matmul.default)
+MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__, aten.matmul.default)
 _EINSUMS = (torch.einsum, torch.functional.einsum, aten.einsum.default)
 _ADDCMULS = (torch.addcmul, Tensor.addcmul, aten.addcmul.default)
 _LERPS = (torch.lerp, Tensor.lerp, aten.lerp.Scalar, aten.lerp.Tensor)
@@ -38,7 +38,7 @@ def respelled(func: Any, args: Sequence[Any], kwargs: dict[str, Any], varies: Ca
         and all(value is None for value in kwargs.values())
     ):
         x, weight = operands if (is_first := varies(operands[0])) else operands[::-1]
-        if func in _MATMULS and weight.ndim <= 2 and (is_first or x.ndim > 2):
+        if func in MATMULS and weight.ndim <= 2 and (is_first or x.ndim > 2):
             rows = x if is_first else x.mT
             matrix = weight[:, None] if weight.ndim == 1 else weight if is_first else weight.T
             product = rows.contiguous() @ matrix

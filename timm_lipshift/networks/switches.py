@@ -5,7 +5,8 @@ written out in terms of a few earlier tensors z, entry by entry, once for each s
 `s . z`: as `M z` below zero, and `(M + c s' + E) z` at zero and above. But for E that is
 `M z + c relu(s . z)`, whose Lipschitz constant is the larger norm of M and `M + c s'`.
 
-E is what rounded sines and cosines leave. It must be of that size, and then counts as a rounding error.
+E is what rounded sines and cosines leave, and counts as a rounding error. So each of its entries must be of
+that size against the very factors that it comes from: a large factor elsewhere excuses no jump.
 """
 
 import math
@@ -25,7 +26,7 @@ from .operations import COMPARISONS, GATES
 
 JUMPS = "it jumps where a comparison changes, so it has no Lipschitz bound"
 
-_LARGEST_JUMP = 2.0**-18  # of the input's size: some dozens of float32's roundings
+_LARGEST_JUMP = 2.0**-21  # eight of float32's roundings
 _MOST_STEPS, _MOST_SOURCES, _HIGHEST_PEAK = 32, 6, 2.0**40
 _CONSTANT = -1
 
@@ -176,10 +177,10 @@ class Expansion:
         peak = self.peak * max(1.0, float(c.abs().max()))
         slope, floor = _norms(jumps)
         gain, offset = _norms(terms)
-        lipschitz, steps = _largest_norm(continuous[::2, ..., :-1]), _norms(gaps.value)
-        is_small = steps[0] <= _LARGEST_JUMP * lipschitz
-        is_small &= steps[1] <= _LARGEST_JUMP * _norms(c * compared.value)[1] + gamma(256) * offset
-        if not (is_small and peak < _HIGHEST_PEAK):
+        lipschitz = _largest_norm(continuous[::2, ..., :-1])
+        factors = pieces.value.abs().maximum(below.value.abs()) + (c * compared.value).abs()
+        is_small = gaps.value.abs() <= _LARGEST_JUMP * factors + gamma(gaps.roundings) * gaps.magnitude
+        if not (is_small.all() and peak < _HIGHEST_PEAK):
             return None
 
         positions = math.prod(self.shape)

@@ -86,6 +86,9 @@ class Certifiable(nn.Module):
     def lipschitz_constant(self, input_size: InputSize = None) -> float:
         """Give a proven l2 Lipschitz bound from [0, 1] pixels to outputs.
 
+        It leaves out rounding, and so the steps of that size in Softplus and Householder activations.
+        Radii and `output_bounds` allow for both.
+
         `input_size` is a side, (height, width) or (channels, height, width); the model's own by default.
         """
         return total_bound(self.layer_bounds(input_size))
