@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from timm_lipshift.data import load_splits, open_samples
+from timm_lipshift.data.readers.sheets import decode_text
 from timm_lipshift.errors import InputError
 
 EXPECTED = {"images/a 1.png": "cat", "images/b.png": "dog", "images/é.png": "cat"}
@@ -71,6 +72,13 @@ def test_spellings(root, spelling):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252"])
 def test_encodings(root, encoding):
     assert read(table(root / "labels.csv", PLAIN, encoding)) == EXPECTED
+
+
+@pytest.mark.parametrize("name", ["naïve 猫", "Größe", "né"])
+def test_valid_utf_8_is_never_taken_for_a_code_page(name):
+    rows = [f'{i:02}.png,"<b>&""",secret-{i // 4},{i // 8},test' for i in range(44)]
+    text = "\n".join(["file,label,part_id,shift,split", *rows, *[f"44.png,{name},secret-11,5,test"] * 4])
+    assert decode_text(text.encode(), "labels.csv") == (text, True)
 
 
 def test_another_code_page_is_never_misread_in_silence(tmp_path):

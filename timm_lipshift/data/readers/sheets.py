@@ -6,6 +6,7 @@ import json
 import zipfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -45,6 +46,10 @@ class Sheet:
 
 def decode_text(content: bytes, origin: str) -> tuple[str, bool]:
     """The text, and whether it was Unicode."""
+    # Other encodings are hardly ever valid UTF-8, but for UTF-16 and UTF-32, which hold zeros.
+    if b"\0" not in content:
+        with suppress(UnicodeDecodeError):
+            return content.decode("utf-8-sig"), True
     if (match := from_bytes(content, cp_isolation=_ENCODINGS, threshold=1).best()) is None:
         raise InputError(f"{origin} is not text in a known encoding. Save it as UTF-8.")
     return str(match), match.encoding != "cp1252"
