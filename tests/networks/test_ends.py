@@ -101,6 +101,37 @@ def test_one_probability_of_several_has_bounds_and_no_label(end, x):
         model.certify(x)
 
 
+@pytest.mark.parametrize(
+    ("end", "classes"),
+    [
+        (lambda z, _: 1 - z.sigmoid(), 1),
+        (lambda z, _: z.sigmoid().mean(1), 3),
+        (lambda z, _: (z.sigmoid() + (2 * z).sigmoid()) / 2, 1),
+        (lambda z, _: z.softmax(1)[:, 1:].sum(1), 3),
+        (lambda z, _: nn.functional.logsigmoid(z), 1),
+    ],
+)
+def test_an_output_worked_out_from_probabilities_has_no_label(end, classes, x):
+    """Its sign would certify one label for every image."""
+    with pytest.raises(CertificationError, match="from probabilities"):
+        certifiable(Net(end, classes=classes), SIZE).certify(x)
+
+
+def test_a_hidden_sigmoid_leaves_one_logit_its_label(x):
+    net = nn.Sequential(nn.Flatten(), nn.Sigmoid(), nn.Linear(16, 1))
+    assert torch.equal(certifiable(net, SIZE).certify(x).label, (net(x)[:, 0] > 0).long())
+
+
+@pytest.mark.parametrize(("lead", "rivals", "exact_rivals"), [(30, 1, 1), (200, 2, 1), (900, 2, 2)])
+def test_probabilities_that_underflow_are_rivals(lead, rivals, exact_rivals, x):
+    layer = nn.Linear(16, 3)
+    layer.bias.data = torch.tensor([lead, 0.0, -9.0])
+    model, second = certifiable(nn.Sequential(nn.Flatten(), layer, nn.Softmax(1)), SIZE), [1] * len(x)
+    assert ((model(x) >= model(x)[:, 1:2]).sum(1) - 1 == rivals).all()
+    assert (model.rivals(x, second, 0.1) == rivals).all() and model.certify(x).certified.all()
+    assert (model.rivals(x, second, 0.1, exact=True) == exact_rivals).all()
+
+
 def test_one_logit_is_two_classes_told_by_its_sign(x):
     layer = nn.Linear(16, 1)
     layer.bias.data = -layer.weight.data.sum(1) / 2

@@ -1,6 +1,6 @@
 """The ordinary ways in which a network ends: logits inside a tuple or an object, and a last softmax."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import NamedTuple
 
 import torch
@@ -11,6 +11,9 @@ from .graph import Graph
 
 Key = int | str
 """A place in a tuple, a key in a mapping, or an attribute."""
+
+_PROBABILITIES = ("_softmax", "_log_softmax", "sigmoid", "hardsigmoid", "log_sigmoid_forward")
+_PRODUCTS = ("convolution", "addmm", "mm")
 
 
 def tensors_in(output: object) -> dict[Key, Tensor]:
@@ -55,10 +58,11 @@ def key_of_logits(graphs: Mapping[Key, Graph]) -> Key:
     return first
 
 
-def _sources(graph: Graph) -> set[int]:
+def _sources(graph: Graph, stops: Container[str] = ()) -> set[int]:
+    """Give the nodes that the output is computed from, back to the first of a kind in `stops`."""
     found = {graph.output}
     for index in range(graph.output, 0, -1):
-        if index in found:
+        if index in found and graph.nodes[index].kind not in stops:
             found.update(graph.nodes[index].inputs)
     return found
 
@@ -91,10 +95,12 @@ def end_of(graph: Graph) -> End:
     while graph.nodes[index].kind in ("reshape", "select", "slice"):  # these keep the entries' order
         index = graph.nodes[index].inputs[0]
     last = graph.nodes[index]
-    if last.kind not in ("_softmax", "_log_softmax", "sigmoid"):
-        return End(graph.output)
-    together = 1 if last.kind == "sigmoid" else last.shape[last.args["dim"]]
-    if together == last.size == output.size and (together > 1 or last.kind == "sigmoid"):
-        return End(last.inputs[0], last.kind, index)
-    is_alone = output.size == 1  # its sign would always give the same label
-    return End(graph.output, no_label="its one output is one of several probabilities" if is_alone else "")
+    if last.kind in ("_softmax", "_log_softmax", "sigmoid"):
+        together = 1 if last.kind == "sigmoid" else last.shape[last.args["dim"]]
+        if together == last.size == output.size and (together > 1 or last.kind == "sigmoid"):
+            return End(last.inputs[0], last.kind, index)
+    if output.size == 1 and any(graph.nodes[i].kind in _PROBABILITIES for i in _sources(graph, _PRODUCTS)):
+        # Its sign could give every image the same label, with a large radius.
+        why = "its one output is one of several probabilities, or is worked out from probabilities"
+        return End(graph.output, no_label=why)
+    return End(graph.output)

@@ -26,6 +26,8 @@ from .rules import Steps
 _NUMBERS_PER_CHUNK = 2**22
 # Logits closer than this can round to equal probabilities, in float32 and in float64.
 _TIE, _EXACT_TIE = 2.0**-16, 2.0**-36
+# A softmax keeps a class's probability clear of underflow within this gap, among up to 2^27 classes.
+_GAP, _EXACT_GAP = 64.0, 680.0
 # No radius of a quarter of one grey level, under such a bound, is the bound's fault.
 _USELESS_RADIUS, _HUGE_BOUND = 1e-3, 1e3
 
@@ -124,7 +126,8 @@ class GraphProof(Proof):
             return change(self.margins(classes), base, growth)
 
         room = errors.room.masked_fill(~pixels.flatten(1).isfinite().all(1).cpu(), 0)
-        return Chunk(outputs, logits, room, output_change, margin_change)
+        gap = (_EXACT_GAP if exact else _GAP) if self.end.kind == "_softmax" else math.inf
+        return Chunk(outputs, logits, room, output_change, margin_change, gap)
 
     def _run(self, pixels: Tensor, exact: Exact, watch: Watch) -> tuple[Tensor, Tensor, Errors]:
         """Give the outputs, the logits, and the errors of every step, on the CPU."""

@@ -4,6 +4,7 @@ An engine runs images, and says of each output, and of each margin between two l
 within a distance. Radii, possible classes, ranks and intervals need nothing else.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
@@ -43,12 +44,18 @@ class Chunk(NamedTuple):
     output_change: Callable[[], Change]
     margin_change: Callable[[Tensor], Change]
     """For one class i an image, that of `z_i - z_j` for every j."""
+    widest_gap: float = math.inf
+    """Logits that trail the largest by more than this may give equal outputs, as under a softmax."""
 
     def class_logits(self) -> Tensor:
         return as_class_logits(self.logits).double()
 
     def pair_radii(self, classes: Tensor) -> Tensor:
-        return pair_radii(self.class_logits(), classes, self.margin_change(classes), self.room)
+        logits, change, room = self.class_logits(), self.margin_change(classes), self.room
+        if self.widest_gap < math.inf:
+            raised = logits.scatter_add(1, classes[:, None], torch.full_like(logits, self.widest_gap))
+            room = pair_radii(raised, classes, change, room).amin(1)
+        return pair_radii(logits, classes, change, room)
 
 
 class Proof(ABC):
