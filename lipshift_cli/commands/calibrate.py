@@ -145,21 +145,24 @@ def _threshold_text(calibration: Calibration) -> str:
             radius_text(row.threshold),
             f"{share_text(row.share)} ({interval_text(row.share_interval)})",
             f"{share_text(row.accuracy)} ({interval_text(row.accuracy_interval)})",
-            share_text(row.guaranteed),
+            "nothing" if calibration.doubt else share_text(row.guaranteed),
         )
         for row in calibration.table
     ]
     footer = calibration.certification.footer()
     summary = footer.summary
     each = ", on one image from each group" if calibration.one_per_group else ""
+    promise = (
+        f"Guarantees hold together with {CONFIDENCE:.0%} confidence, for new, unaltered images\n"
+        "drawn as these were, if the model was not trained on these"
+    )
     return "\n".join(
         [
             f"Split '{footer.data.split}': {images_text(summary.images, summary.group_count)}",
             *recall_lines(summary.recall, summary.eps),
             f"Answering only above a radius{each}, with 95% intervals:",
             table(("Radius above", "Answered", "Right among those", "Guaranteed"), rows),
-            f"Guarantees hold together with {CONFIDENCE:.0%} confidence, for new, unaltered images",
-            "drawn as these were, if the model was not trained on these",
+            "These images may not be held out" if calibration.doubt else promise,
         ]
     )
 
@@ -190,9 +193,10 @@ def _rate(count: Flagged) -> str:
 
 def _calibration_figures(calibration: Calibration, rules: Rules) -> dict[str, Any]:
     counts = {"false_alarms": calibration.false_alarms._asdict(), "hits": calibration.hits._asdict()}
+    withheld = {"guaranteed": None} if calibration.doubt else {}
     return {
         "table": [
-            row._asdict() | {key: getattr(row, key) for key in _THRESHOLD_COLUMNS}
+            row._asdict() | {key: getattr(row, key) for key in _THRESHOLD_COLUMNS} | withheld
             for row in calibration.table
         ],
         "seen": calibration.certification.inputs.left_out,

@@ -9,6 +9,7 @@ import pytest
 import torch
 from photos import CLASSES, make_model
 from PIL import Image
+from tiny_runs import tiny
 
 from lipshift_cli import main
 from timm_lipshift.audit import Calibration, Certification, measure, read_certificate
@@ -124,7 +125,53 @@ def test_an_earlier_releases_cut_still_verifies_and_guarantees_nothing_if_it_par
     assert main(["verify", "c.json"]) == 0 and "10 of these images share a group" in capsys.readouterr().out
     assert main(["report", "c.json"]) == 0 and "share a group" in Path("report.html").read_text("utf-8")
     assert main(["calibrate", *options, "--coverage", "50%"]) == 2
-    assert "No coverage can be guaranteed" in capsys.readouterr().err
+    said = capsys.readouterr()
+    assert "No coverage can be guaranteed" in said.err and "Guarantees hold" not in said.out
+    assert main(["calibrate", *options, "--json"]) == 0
+    assert {row["guaranteed"] for row in json.loads(capsys.readouterr().out)["table"]} == {None}
+    assert main(["certify", *options, "--limit", "5", "--output", "sample.json"]) == 0
+    for name in "c.json", "sample.json":
+        assert main(["report", name]) == 0 and "Guaranteed" not in Path("report.html").read_text("utf-8")
+
+
+def guaranteed_images(source):
+    assert main(["report", source, "--output", "t.csv"]) == 0
+    with Path("t-thresholds.csv").open(encoding="utf-8-sig") as file:
+        return {int(row["images"]) for row in csv.DictReader(file)}
+
+
+def test_an_earlier_run_counts_the_parts_of_its_own_test_split(parts, capsys):
+    """It has no fingerprints, and its train split holds photos of two of the test split's parts."""
+    header, *rows = Path("parts.csv").read_text("utf-8").splitlines()
+    rows = [f"{row},{'train' if index in (5, 9) else 'test'}" for index, row in enumerate(rows)]
+    Path("parts.csv").write_text("\n".join([f"{header},split", *rows]), "utf-8")
+    figures = dict.fromkeys(("images", "eps", "lipschitz", "clean", "vra", "training_seconds"), 1)
+    Path("results.json").write_text(
+        json.dumps(figures | {"model": "m", "data": "parts.csv", "split": "test"})
+    )
+    calibration = Calibration(".", "parts.csv")
+    assert calibration.rule(0.1).images == 10 and calibration.coverage_rule(0.5).group_counts == [8, 1, 1]
+    assert main(["certify", ".", "parts.csv", "--output", "c.json"]) == main(["verify", "c.json"]) == 0
+    assert read_certificate("c.json").summary.group_count == 12
+
+    assert main(["certify", ".", "parts.csv", "--groups", "none", "--output", "earlier.json"]) == 0
+    stored = json.loads(Path("earlier.json").read_text())
+    del stored["data"]["groups"]
+    Path("earlier.json").write_text(json.dumps(stored))
+    assert main(["verify", "earlier.json"]) == 0 and "too narrow" in capsys.readouterr().out
+    assert all(guaranteed_images(source) == {10} for source in (".", "c.json", "earlier.json"))
+
+
+def test_a_reports_guarantee_counts_copies_once(parts):
+    for index in range(1, 20):
+        Path(f"{index:02}.png").write_bytes(Path("00.png").read_bytes())
+    assert main(["certify", "model", "parts.csv", "--groups", "none", "--output", "c.json"]) == 0
+    assert guaranteed_images("c.json") == {29}
+
+
+def test_a_run_with_the_earlier_cut_says_that_it_parts_groups(parts, capsys):
+    assert main(tiny("run", "--data", "parts.csv", "--groups", EARLIER_CUT, "epochs=1", "batch_size=16")) == 0
+    assert "10 of these images share a group" in capsys.readouterr().out
 
 
 def test_every_summary_of_lopsided_data_leads_with_recall(parts, capsys):

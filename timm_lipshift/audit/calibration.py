@@ -33,7 +33,8 @@ class Calibration:
     """One pass over labelled images, less those that the model saw. Read `table`, then call `rule`.
 
     The table and the rules count one seeded image from each group. `eps` is the size of the changes that
-    `coverage_rule` allows for: by default a run's own, else 36/255.
+    `coverage_rule` allows for: by default a run's own, else 36/255. Where the images may not be held out,
+    `doubt` says why, and then nothing is guaranteed, in the table or by a rule.
 
     The check for unfamiliar images is fitted to `like`, or else to the training images. Its `false_alarms`
     are counted on `data`, and its `hits` on `unlike`, or else on crops of two photographs. An image that it
@@ -74,6 +75,7 @@ class Calibration:
         for batch in certification.batches():
             images += batch.images
             descriptions.append(describe(batch.pixels))
+        self.doubt = inputs.doubt() if inputs.samples.split == HELD_OUT else ""
         self.novelty: NoveltyCheck | None = None
         self.why_no_check = "the training images were not found. Name them with --like"
         if familiar is not None:
@@ -120,9 +122,8 @@ class Calibration:
         return choose_coverage(self.model, certification.inputs, float(coverage), certification.radii[0])
 
     def _require_no_doubt(self, what: str) -> None:
-        inputs = self.certification.inputs
-        if inputs.samples.split == HELD_OUT and (caveat := inputs.doubt()):
-            raise InputError(f"No {what} can be guaranteed. {caveat}")
+        if self.doubt:
+            raise InputError(f"No {what} can be guaranteed. {self.doubt}")
 
     def _open(self, source: str | Path, option: str) -> Inputs:
         try:

@@ -3,6 +3,7 @@
 from collections.abc import Container, Iterator
 from contextlib import suppress
 from copy import copy
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -19,7 +20,7 @@ from ..proof import Certifiable
 from .image_map import ImageMap, map_between
 from .intervals import seeded_order
 from .results import RunResults
-from .seen import included_text, left_out_text, parted_text, seen_by, unchecked_text
+from .seen import in_trained_groups, included_text, left_out_text, parted_text, seen_by, unchecked_text
 
 
 class Input(NamedTuple):
@@ -98,22 +99,14 @@ class Inputs:
         self._leave_out(pool, is_known, with_groups=bool(is_known.sum() > is_seen.sum()))
 
     def _leave_out_groups_of_other_splits(self) -> None:
-        """A source's own splits may put photos of one part on both sides."""
-        own = self.samples.groups
-        if own is None or not self.seen or self.samples.split in (HELD_OUT, UNSPLIT):
+        samples, is_own = self.samples, self._run and self._run.was_on(self.source)
+        if samples.groups is None or not (self.seen or is_own):
             return
-        pool = open_samples(
-            self.source,
-            split=UNSPLIT,
-            skip_corrupt=True,
-            value_range=self.samples.value_range,
-            labels=self.labels,
-            groups=self.groups,
+        read = partial(
+            open_samples, self.source, value_range=samples.value_range, labels=self.labels, groups=self.groups
         )
-        groups = dict(zip(pool.names(), np.asarray(pool.groups).tolist(), strict=True))
-        pool = pool.subset(np.flatnonzero(np.isin(list(groups.values()), own)))
-        if len(pool) > len(own) and (names := pool.names_of(self.seen)):
-            self._leave_out(self.samples, np.isin(own, [groups[name] for name in names]), with_groups=True)
+        if names := in_trained_groups(read, samples.split, self.seen):
+            self._leave_out(samples, np.array([name in names for name in samples.names()]), with_groups=True)
 
     def _leave_out(self, pool: Samples, is_known: np.ndarray, with_groups: bool) -> None:
         if is_known.all():

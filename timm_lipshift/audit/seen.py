@@ -1,13 +1,15 @@
 """The images that a model saw in training. An export keeps their fingerprints, and a push leaves them out."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
+from itertools import compress
 from pathlib import Path
 from zipfile import BadZipFile
 
 import numpy as np
 
-from ..data import UNSPLIT, open_samples
+from ..data import EARLIER_CUT, HELD_OUT, UNSPLIT, Samples, open_samples
 from ..data.fingerprints import fingerprint
 from ..errors import InputError
 from ..models import weights_digest
@@ -74,16 +76,34 @@ def unchecked_text(seen: Seen | None) -> str:
     return ""
 
 
-def parted_text(source: str | Path, labels: str | None, held_out: Iterable[str]) -> str:
+def in_trained_groups(read: Callable[..., Samples], split: str, seen: Seen | None) -> set[str]:
+    """A source's own splits may put photos of one part on both sides. Name those of `split` that are so.
+
+    `read(split=...)` opens the source. Without fingerprints, the training images are its train split.
+    """
+    read = partial(read, skip_corrupt=True)
+    if split in ("train", HELD_OUT, UNSPLIT) or (groups := (own := read(split=split)).groups) is None:
+        return set()
+    pool = read(split=UNSPLIT if seen else "train")
+    pool = pool.subset(np.flatnonzero(np.isin(np.asarray(pool.groups), groups)))
+    if seen:
+        names = pool.names_of(seen) if len(pool) > len(own) else set()
+        pool = pool.without(set(pool.names()) - names)
+    return set(compress(own.names(), np.isin(groups, np.asarray(pool.groups))))
+
+
+def parted_text(source: str | Path, labels: str | None, measured: Iterable[str] | None = None) -> str:
     """Earlier releases held images out one by one. Say how many share a group with one that was not."""
+    read = partial(open_samples, source, skip_corrupt=True, labels=labels)
     try:
-        pool = open_samples(source, split=UNSPLIT, skip_corrupt=True, labels=labels)
+        if (groups := (pool := read(split=UNSPLIT)).groups) is None:
+            return ""
+        held_out = list(read(split=HELD_OUT, groups=EARLIER_CUT).names())
     except (InputError, OSError):  # the data is gone, or only that release could read it
         return ""
-    if pool.groups is None:
-        return ""
-    is_held_out = np.isin(list(pool.names()), list(held_out))
-    if count := np.isin(pool.groups[is_held_out], pool.groups[~is_held_out]).sum():
+    names = list(pool.names())
+    is_measured = np.isin(names, held_out if measured is None else list(measured))
+    if count := np.isin(groups[is_measured], groups[~(is_measured | np.isin(names, held_out))]).sum():
         return (
             f"{count:,} of these images share a group, such as a part or patient, with a training image, "
             "because an earlier release chose them. They flatter the model: train again, or use new parts"

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import betaincinv
 
+from ..data.groups import joined, link_equal
 from ..errors import CheckFailedError
 from .figures import share_text
 from .intervals import confidence_interval, group_numbers, one_from_each
@@ -50,8 +51,10 @@ class ThresholdRow(NamedTuple):
 
 
 def independent(images: Sequence[ImageRecord]) -> list[int]:
-    """Give the places of the images that a guarantee may count: one from each group."""
-    return one_from_each(group_numbers([image.group for image in images])).tolist()
+    """Give the places of the images that a guarantee may count: one from each group, or set of copies."""
+    places, numbers = np.arange(len(images)), group_numbers([image.group for image in images])
+    links = [link_equal(places, keys) for keys in (numbers, np.array([image.sha256 for image in images]))]
+    return one_from_each(joined(places, links)).tolist()
 
 
 def threshold_table(radii: Sequence[float], right: Sequence[bool], eps: float) -> list[ThresholdRow]:

@@ -116,7 +116,10 @@ def _check_results(claimed: CertificateFile, actual: Certification, radii: list[
         raise CheckFailedError(f"The data's skipped files do not include {name!r}, which cannot be read")
     _require_same("The data's split", data.split, inputs.samples.split)
     _require_same("The data's sha256", data.sha256, digest.hexdigest())
-    _check_groups(names, groups)
+    if data.groups or any(claim is not None for claim, _ in groups):
+        _check_groups(names, groups)
+    elif len(np.unique(group_numbers([found for _, found in groups]))) < len(groups):
+        notes.append("Its intervals count images and not their groups, so they are too narrow. Certify again")
     summary = tally.summary()
     claimed.summary.recall = claimed.summary.recall or summary.recall  # earlier files have none
     _require_same("The summary's", claimed.summary.model_dump(), summary.model_dump())

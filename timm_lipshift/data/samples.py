@@ -151,11 +151,14 @@ def open_samples(
         raise InputError(f"{split!r} is not a split. Choose from {', '.join(_CHOICES)}.")
     stated = as_value_range(value_range)
     table = read_source(source, allow_missing=skip_corrupt, labels=labels, groups=groups)
-    numbers = by_columns(table)
-    table = replace(table, warnings=(*table.warnings, *describe_shared(table, numbers)))
     try:
         split = _choose(table, split and split.lower())
-        if split == HELD_OUT or (split == "train" and UNSPLIT in table.split_names):
+        is_cut = split == HELD_OUT or (split == "train" and UNSPLIT in table.split_names)
+        if groups == EARLIER_CUT and not is_cut:
+            table = _with_group_columns(table, source, labels)
+        numbers = by_columns(table)
+        table = replace(table, warnings=(*table.warnings, *describe_shared(table, numbers)))
+        if is_cut:
             rows = training_rows(table)
             survey = None if groups == EARLIER_CUT else take_survey(table, rows, Scale(stated))
             cut = cut_table(table, survey, 0, DEFAULT_SEED)
@@ -170,6 +173,24 @@ def open_samples(
     except InputError as error:
         raise InputError(f"{error} {table.other_readings}".rstrip()) from None
     return Samples(split, tuple(classes), stated, table, rows, places, if_any(numbers), skip_corrupt)
+
+
+def _with_group_columns(earlier: Table, source: str | Path, labels: str | None) -> Table:
+    """An earlier release's reading decides which images are measured. Their parts count all the same."""
+
+    def keys(table: Table) -> Iterator[tuple[str, str]]:
+        for row in range(len(table)):
+            yield "" if table.images.has_file_names else str(table.splits[row]), table.images.name(row)
+
+    try:
+        today = read_source(source, allow_missing=True, labels=labels)
+    except InputError:  # only that release could read it
+        return earlier
+    columns = {}
+    for heading, cells in today.groups.items():
+        by_key = dict(zip(keys(today), cells.tolist(), strict=True))
+        columns[heading] = np.array([by_key.get(key, "") for key in keys(earlier)], dtype=object)
+    return replace(earlier, groups=columns)
 
 
 def _choose(table: Table, split: str | None) -> str:

@@ -12,8 +12,8 @@ import torch
 from .. import __version__
 from ..audit import measure
 from ..audit.results import place_of, read_run
-from ..audit.seen import SEEN_FILE, Seen, left_out_text, seen_by, unchecked_text
-from ..data import HELD_OUT, Splits, anchored
+from ..audit.seen import SEEN_FILE, Seen, left_out_text, parted_text, seen_by, unchecked_text
+from ..data import EARLIER_CUT, HELD_OUT, Splits, anchored
 from ..data.fingerprints import NO_FINGERPRINTS, fingerprints
 from ..errors import InputError
 from ..hub import export_model, load_model
@@ -34,6 +34,8 @@ def export_and_measure(trainer: Trainer) -> dict[str, Any]:
     seen = _saved_seen(plan.output, progress).adding(plan.splits.seen)
     exported = _finished_export(trainer) or _export(trainer, seen)
     splits, overlap = _unseen(plan.splits, seen)
+    if config.data.groups == EARLIER_CUT and splits.test_name == HELD_OUT:
+        overlap = ". ".join(filter(None, (overlap, parted_text(config.data.source, config.data.labels))))
     sizes = splits.test_originals["size"].tolist()
     majority_class, baseline = majority_baseline(splits.train, splits.test)
     results = {

@@ -2,9 +2,10 @@
 
 import sys
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...data import EARLIER_CUT, HELD_OUT
+from ...data import EARLIER_CUT, HELD_OUT, Samples, open_samples
 from ...errors import CertificationError, InputError
 from ...models import weights_digest
 from ...networks.sources import open_stored
@@ -25,7 +26,7 @@ from ..metrics import batch_size_for
 from ..records import CertificateFile, ImageRecord, LayerRecord, Recall, Summary, read_certificate
 from ..results import RunResults, read_run, run_of
 from ..rules import Coverage, Rules, abstention_text, stored_rules
-from ..seen import Seen, included_text, left_out_text, parted_text, seen_by, unchecked_text
+from ..seen import Seen, in_trained_groups, included_text, left_out_text, parted_text, seen_by, unchecked_text
 from ..summary import resize_caveat, trust_text
 from ..tally import Tally, vra
 from ..thresholds import ThresholdRow, independent, threshold_table
@@ -73,12 +74,31 @@ class Subject:
         if summary.clean is not None:
             found += [included_text(len(self._trained_on))]
             found += [unchecked_text(self._seen) if data.split == HELD_OUT else ""]
-            if data.split == HELD_OUT and data.groups in (None, EARLIER_CUT) and not data.limit:
-                names = (image.name for image in self.certificate.results)
-                found.append(parted_text(self.data, self.labels or data.labels, names))
-            if self.run and not self._seen:
-                found.append(self.run.caveat(data.source, data.split, None if data.limit else summary.images))
+            found += [self._parted, self._run_caveat]
         return [caveat for caveat in found if caveat]
+
+    @cached_property
+    def _parted(self) -> str:
+        data, names = self.certificate.data, (image.name for image in self.certificate.results)
+        is_earlier_cut = data.split == HELD_OUT and data.groups in (None, EARLIER_CUT)
+        return parted_text(self.data, self.labels or data.labels, names) if is_earlier_cut else ""
+
+    @property
+    def _run_caveat(self) -> str:
+        data, images = self.certificate.data, self.certificate.summary.images
+        if not self.run or self._seen:
+            return ""
+        return self.run.caveat(data.source, data.split, None if data.limit else images)
+
+    @property
+    def _is_runs_data(self) -> bool:
+        return bool(self.run and (self.is_recomputed or self.run.was_on(self.certificate.data.source)))
+
+    @cached_property
+    def _listing(self) -> Callable[..., Samples]:
+        data, stated = self.certificate.data, self.certificate.threat_model.value_range
+        labels, groups = self.labels or data.labels, data.groups or EARLIER_CUT
+        return partial(open_samples, self.data, value_range=stated, labels=labels, groups=groups)
 
     @property
     def overlap(self) -> str:
@@ -99,8 +119,21 @@ class Subject:
     @cached_property
     def _unseen(self) -> list[ImageRecord]:
         """Those that share neither their pixels nor their group with a training image."""
-        known = {key for image in self._trained_on for key in (image.sha256, image.group)} - {None}
-        return [image for image in self.certificate.results if not {image.sha256, image.group} & known]
+        data, results, parted = self.certificate.data, self.certificate.results, set[str]()
+        if data.groups is None and data.split != HELD_OUT:  # an earlier release noted no groups
+            with suppress(InputError, OSError):
+                samples = self._listing(split=data.split, skip_corrupt=True)
+                if samples.groups is not None:
+                    groups = dict(zip(samples.names(), samples.groups.tolist(), strict=True))
+                    results = [one.model_copy(update={"group": groups.get(one.name)}) for one in results]
+        if self._seen or self._is_runs_data:
+            with suppress(InputError, OSError):  # the data is gone
+                parted = in_trained_groups(self._listing, data.split, self._seen)
+        trained_on = [
+            image for image in results if image.sha256 in (self._seen or ()) or image.name in parted
+        ]
+        known = {key for image in trained_on for key in (image.sha256, image.group)} - {None}
+        return [image for image in results if not {image.sha256, image.group} & known]
 
     def share_beyond(self, radii: np.ndarray) -> np.ndarray:
         results = self.certificate.results
@@ -133,9 +166,11 @@ class Subject:
         return Counter((image.true_label, image.label) for image in results if image.true_label is not None)
 
     def thresholds(self) -> list[ThresholdRow]:
-        results = [self._unseen[place] for place in independent(self._unseen)]
-        if self.certificate.summary.clean is None or not results:
+        """Give none where training images, or photos of their parts, cannot be told from the others."""
+        is_flattered = self._parted or (self._is_runs_data and self._run_caveat)
+        if self.certificate.summary.clean is None or is_flattered or not self._unseen:
             return []
+        results = [self._unseen[place] for place in independent(self._unseen)]
         right = [image.correct for image in results]
         return threshold_table([image.radius for image in results], right, self.certificate.summary.eps)
 
