@@ -117,17 +117,10 @@ def summary(results: dict[str, Any], output: Path, skip_corrupt: bool = False) -
     command += [*["--skip-corrupt"] * skip_corrupt, "--output", _word(output / "certificate.json")]
     if is_users(results.get("model", "")):
         lines.append(f"Wherever it is loaded, first import the module that registers {results['model']}.")
-    return "\n".join(
-        map(
-            printable,
-            [
-                *lines,
-                f"Load it with: import timm, timm_lipshift; "
-                f"timm.create_model({'local-dir:' + str(output / 'model')!r}, pretrained=True)",
-                f"Certify it with: {command_line(command)}",
-            ],
-        )
-    )
+    name = f"local-dir:{output / 'model'}"
+    lines.append(f"Load it with: import timm, timm_lipshift; timm.create_model({name!r}, pretrained=True)")
+    lines.append(f"Certify it with: {command_line(command)}")
+    return "\n".join(map(printable, lines))
 
 
 def overrides_of(args: Namespace) -> list[str]:

@@ -3,7 +3,6 @@
 import json
 import subprocess
 import sys
-from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -174,14 +173,9 @@ def test_the_main_process_waits_for_the_others_files_and_in_no_barrier(monkeypat
     from timm_lipshift.teaching import generation as generate
 
     def play(rank):
-        state = SimpleNamespace(
-            device=torch.device("cpu"),
-            process_index=rank,
-            num_processes=2,
-            is_main_process=rank == 0,
-            main_process_first=nullcontext,
-        )
-        monkeypatch.setattr("accelerate.PartialState", lambda **_: state)
+        world = SimpleNamespace(device=torch.device("cpu"), rank=rank, size=2, is_main=rank == 0)
+        world.decided = lambda decide: decide()
+        monkeypatch.setattr(generate, "World", lambda: world)
         return main([*COMMAND, "shared.npz"])
 
     assert main([*COMMAND, "alone.npz"]) == 0

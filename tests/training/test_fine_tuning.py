@@ -46,7 +46,8 @@ def tune(model, data, output, *more):
 
 def start(model, data, output, *overrides):
     config = load_config("lipshiftv2_pico", [f"model.name={model}", f"data.source={data}", *overrides])
-    return prepare(config, output, keep={word.partition("=")[0] for word in overrides})
+    keep = {"data.flip", "data.crop_padding", *(word.partition("=")[0] for word in overrides)}
+    return prepare(config, output, keep=keep)
 
 
 @pytest.mark.parametrize("order", [DIGITS, DIGITS[3:] + DIGITS[:3]])

@@ -20,6 +20,7 @@ from timm_lipshift.training.validation import training_warnings
 from timm_lipshift.utils.distributed import World
 
 PICO = load_config("lipshiftv2_pico")
+ONE_START = "model.activation=abs"  # any key of the model spares the trials of other starts
 
 
 @pytest.fixture(scope="module")
@@ -40,14 +41,17 @@ def noise(count, *shape):
 
 def test_one_command_trains_resumes_and_names_the_next(photos, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    command, output = ["train", "--data", str(photos), "--epochs", "4"], tmp_path / "runs/lipshiftv2_pico"
+    command, output = (
+        ["train", "--data", str(photos), "--epochs", "4", ONE_START],
+        tmp_path / "runs/lipshiftv2_pico",
+    )
     with monkeypatch.context() as patch:
         patch.setattr(Trainer, "step", before_step(7, partial(signal.raise_signal, signal.SIGTERM)))
         assert main(command) == 143
     shown, config = capsys.readouterr().err, load_config(output / "config.yaml")
     assert (config.epochs, config.data.img_size, config.model.patch_size) == (4, [64, 64], 8)
     printed = shown.partition("to change it:\n")[2].splitlines()[0].split()
-    assert load_config(PICO, [f"data.source={photos}", "epochs=4", *printed]) == config
+    assert load_config(PICO, [f"data.source={photos}", "epochs=4", ONE_START, *printed]) == config
     assert f"set data.flip={str(not config.data.flip).lower()}" in shown
 
     assert main([*command, "--resume"]) == 0
@@ -63,7 +67,7 @@ def test_one_command_trains_resumes_and_names_the_next(photos, tmp_path, monkeyp
 
 
 def test_a_corrupt_file_stops_the_run_unless_skipped(photos, tmp_path, capsys):
-    command = ["train", "--data", str(photos), "--output", str(tmp_path), "max_steps=1"]
+    command = ["train", "--data", str(photos), "--output", str(tmp_path), "max_steps=1", ONE_START]
     (photos / "ring/torn.png").write_bytes(b"\x89PNG")
     try:
         assert main(command) == 2 and "torn.png" in capsys.readouterr().err

@@ -292,10 +292,11 @@ def shipped_layers():
         layers.LiResConv(24),
         layers.ChannelCenter(),
         layers.MaxMin(),
+        layers.Activation("relu"),
         head,
         ToMap(),
     ]
-    return [*maps, layers.AvgPool(), layers.NormalizedLinear(24, 24), ToMap()]
+    return [*maps, layers.AvgPool(), layers.NormalizedLinear(24, 24), ToMap(), layers.MaxPool(), ToMap()]
 
 
 def test_those_are_all_the_shipped_layers():

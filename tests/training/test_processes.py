@@ -74,8 +74,8 @@ def test_sigterm_to_one_process_stops_all_and_they_resume_to_the_same_bits(tmp_p
 
 
 def print_instead_of_pushing(rank):
-    hub.check_push_access = lambda repo, private: print("checked", repo, private)
-    hub.push_model = lambda source, repo, private: (source / "results.json").exists() and "the Hub"
+    hub.check_push_access = lambda repo, private, public: print("checked", repo, private)
+    hub.push_model = lambda source, repo, private, public: (source / "results.json").exists() and "the Hub"
 
 
 def test_only_the_first_process_writes_and_pushes(tmp_path):

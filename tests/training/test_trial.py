@@ -51,7 +51,7 @@ def lines(count):
 def test_only_what_changes_the_class_is_turned_off(tmp_path, make, count, flip, padding):
     plan = planned(tmp_path, *make(count))
     assert (plan.config.data.flip, plan.config.data.crop_padding) == (flip, padding)
-    assert len(plan.splits.validation) == count // 10
+    assert len(plan.splits.validation) == pytest.approx(count / 10, abs=1)  # copies stay together
     assert ("data.flip=false" in plan.notes[1]) != flip
     assert ("may change the class" in " ".join(plan.notes)) == (make is not photos)
 

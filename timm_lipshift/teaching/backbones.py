@@ -109,7 +109,7 @@ def _of_transformers(place: str | Path) -> Backbone:
     from accelerate.utils import patch_environment
 
     name, _, revision = place.partition("@") if isinstance(place, str) else (str(place), "", "")
-    source = {"revision": revision or "main", "trust_remote_code": False}
+    source: dict[str, Any] = {"revision": revision or "main", "trust_remote_code": False}
     # Else a repo without safetensors would get a pull request that adds them.
     with _quiet(transformers.logging), patch_environment(disable_safetensors_conversion="1"):
         whole, loading = transformers.AutoModel.from_pretrained(

@@ -94,7 +94,7 @@ def _cross_entropy(logits: Tensor, labels: Tensor, saturation: float, reduction:
 
 
 def _reduced(each: Tensor, reduction: Reduction) -> Tensor:
-    return {"mean": each.mean, "sum": each.sum, "none": each.clone}[reduction]()
+    return each if reduction == "none" else each.sum() if reduction == "sum" else each.mean()
 
 
 def _rival_rates(margin_lipschitz: Margins, labels: Tensor) -> Tensor:
@@ -226,7 +226,7 @@ def tempered(
     if temperature is None:
         return logits, margins
     unit = temperature * trunk
-    return logits / unit, margins / unit
+    return logits / unit, MarginRows(margins.head, margins.scale / unit)  # torch.compile cannot trace its `/`
 
 
 class Objective(nn.Module):
