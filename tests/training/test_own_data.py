@@ -11,9 +11,11 @@ from PIL import Image
 from tiny_runs import assert_same_bits, before_step, planned, results, tiny
 
 from lipshift_cli import main
+from timm_lipshift.audit.figures import share_text
 from timm_lipshift.data import ImageSet, Splits, load_splits
 from timm_lipshift.training import defaults, load_config, loop
 from timm_lipshift.training.loop import Trainer
+from timm_lipshift.training.plan import read_splits
 from timm_lipshift.training.planning import plan_for
 from timm_lipshift.training.request import request_for
 from timm_lipshift.training.validation import training_warnings
@@ -56,8 +58,9 @@ def test_one_command_trains_resumes_and_names_the_next(photos, tmp_path, monkeyp
 
     assert main([*command, "--resume"]) == 0
     figures, shown = results(output), capsys.readouterr().out
-    assert (figures["majority_class"], figures["majority_baseline"]) == ("ring", 0.75)
-    assert figures["vra"] > 0.9 and "Always answering 'ring' would get 75.0%\n" in shown
+    rings = float((read_splits(config.data).test.labels == 0).double().mean())
+    assert (figures["majority_class"], figures["majority_baseline"]) == ("ring", pytest.approx(rings))
+    assert figures["vra"] > 0.9 and f"Always answering 'ring' would get {share_text(rings)}\n" in shown
     assert shlex.split(shown.rpartition("Certify it with: ")[2]) == [
         *("lipshift", "certify", "runs/lipshiftv2_pico", str(photos), "--split", "held-out"),
         *("--output", "runs/lipshiftv2_pico/certificate.json"),
