@@ -60,7 +60,7 @@ def test_a_card_is_its_rendered_record_and_describes_the_loaded_weights(shipped)
 
 def test_a_card_is_complete_and_its_recipes_exist(shipped):
     record, _ = shipped
-    assert record.accuracy.images == (12_450 if record.name == BACKBONE else 10_000)
+    assert record.accuracy.images == (12_450 if record.name.startswith(BACKBONE) else 10_000)
     assert tuple(at.eps for at in record.accuracy.certified) == RADII
     assert record.dataset and record.hardware and record.note
     assert [load_config(stage.recipe) for stage in record.stages]

@@ -1,4 +1,5 @@
-# The shipped backbone. Its card lists the data. `benchmarks/backbone_start.py` writes the starting weights.
+# The shipped lipshiftv2_photo.imagenet_subsets_v1. Its card lists the data.
+# `benchmarks/backbone_start.py` writes the starting weights.
 base: lipshift_t_tiny_imagenet_stage2
 model:
   name: runs/backbone_start
