@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from photos import CLASSES, make_model
+from reference import small_model
 
 from lipshift_cli import main
 from timm_lipshift import InputError
@@ -66,6 +67,20 @@ def test_too_few_groups_set_no_limit(coverage, needed):
     assert (
         conformal_gap(np.ones(needed - 1), coverage) is None and conformal_gap(np.ones(needed), coverage) == 1
     )
+
+
+def test_one_logit_gives_each_of_its_two_classes_a_gap(tmp_path):
+    """The second class is often missed, so the first one's gap would not cover it."""
+    model = small_model("lipshiftv2", num_classes=1, depths=(0, 0))
+    images = torch.randint(256, (200, 3, 8, 8), dtype=torch.uint8)
+    model.head.fc.bias.data -= model(images / 255).median().detach()
+    labels = model.certify(images).label | (torch.arange(200) % 2)
+    np.savez(tmp_path / "set.npz", image=images.permute(0, 2, 3, 1).numpy(), label=labels.numpy())
+    export_model(model, tmp_path / "model", ["good", "cracked"])
+    command = ["calibrate", str(tmp_path / "model"), str(tmp_path / "set.npz"), "--coverage", "90%"]
+    assert main([*command, "--eps", "0"]) == 0
+    answers = Predictor(tmp_path / "model")(images[labels == 1])
+    assert np.mean(["cracked" in answer.candidates for answer in answers]) >= 0.9
 
 
 def test_each_class_is_covered_under_attack_and_would_not_be_without_the_bound(model):

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ..errors import InputError
 from ..models import CertifiedModel
+from ..models.loading import class_count
 from ..proof import Certifiable
 from ..proof.devices import converted
 from ..proof.inference import strict_inference
@@ -104,8 +105,8 @@ def autoattack_l2(model: Any, x: Tensor, labels: Tensor, eps: float) -> Tensor:
         torch.random.fork_rng([] if x.is_cpu else [x.device], device_type="mps" if x.is_mps else "cuda"),
     ):
         adversary = require_autoattack()(network, norm="L2", eps=eps, seed=0, device=x.device)
-        adversary.attacks_to_run = attack_names(model.num_classes)
-        targets = min(9, model.num_classes - 1)
+        adversary.attacks_to_run = attack_names(class_count(model))
+        targets = min(9, class_count(model) - 1)
         adversary.fab.n_target_classes = adversary.apgd_targeted.n_target_classes = targets
         adversary.verbose = False
         found = adversary.run_standard_evaluation(x.contiguous(), labels, batch_size=len(x))[0]

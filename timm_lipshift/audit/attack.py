@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from ..models import class_names, weights_digest
-from ..models.loading import tensors_digest
+from ..models.loading import class_count, tensors_digest
 from ..proof import Certifiable
 from ..utils.atomic import atomic_write
 from .adversarial import attack_names, autoattack_l2, minimum_norm_l2, require_autoattack
@@ -128,7 +128,7 @@ class Attack:
             "robust": sum(robust) / count,
             "robust_interval": grouped_interval(robust, group_numbers([image.group for image in images])),
             "broken_certificates": sum(image.broken is not None for image in images),
-            "attacks": attack_names(self.model.num_classes),
+            "attacks": attack_names(class_count(self.model)),
             "certified_attacked": not self.skip_certified,
             "tightness": {"images": len(ratios), "median": median, "quartiles": [low, high]},
             "median_distance": statistics.median(distances) if distances else None,

@@ -18,6 +18,7 @@ from ..bounds import product_up
 from ..errors import InputError
 from ..models import class_names, shape_of, weights_digest
 from ..models.identity import architecture_of, stored_name
+from ..models.loading import class_count
 from ..networks import CertifiableNetwork
 from ..networks.sources import open_stored
 from ..proof import Certifiable
@@ -83,7 +84,7 @@ class Certification:
         if radii is not None and not (radii and all(0 <= eps < math.inf for eps in radii)):
             raise InputError(f"Each eps must be a finite number, zero or more; got {list(radii)}")
         self.model, source = private_model(model)
-        check_top_k(top_k, self.model.num_classes)
+        check_top_k(top_k, class_count(self.model))
         self.original_pixels, self.top_k = original_pixels, top_k
         self.run = run = run_of(source, weights_digest(self.model))
         self.radii = radii or [default_eps(run)]

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
+from ..models.loading import class_count
 from ..proof import Certifiable
 from .inputs import Inputs
 from .intervals import group_numbers, one_from_each
@@ -61,7 +62,7 @@ def conformal_gap(widest: np.ndarray, coverage: float) -> float | None:
 def choose_coverage(model: Certifiable, inputs: Inputs, coverage: float, eps: float) -> Coverage:
     """Take one pass over labelled images that the model has not seen."""
     labels, groups, parts, logits = list[int | None](), list[int | None](), [], []
-    stride = math.ceil(len(inputs) * model.num_classes / _MOST_LOGITS)
+    stride = math.ceil(len(inputs) * class_count(model) / _MOST_LOGITS)
     with tqdm(total=len(inputs), desc="Bounding scores", unit="image", delay=2, leave=False) as bar:
         for batch, pixels in inputs.batches(batch_size_for(model, model.img_size)):
             # The default pass, since its allowance also covers answers that are computed in float32.
@@ -73,7 +74,7 @@ def choose_coverage(model: Certifiable, inputs: Inputs, coverage: float, eps: fl
             groups += [item.group for item in batch]
             bar.update(len(batch))
     widest, numbers, classes = torch.cat(parts).clamp_min(0).numpy(), group_numbers(groups), np.array(labels)
-    members = (classes == label for label in range(model.num_classes))
+    members = (classes == label for label in range(class_count(model)))
     samples = [widest[own][one_from_each(numbers[own])] for own in members]
     gaps = [conformal_gap(sample, coverage) for sample in samples]
     return Coverage(

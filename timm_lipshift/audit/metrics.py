@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..data import ImageSet
 from ..errors import InputError
+from ..models.loading import class_count
 from ..proof import DEFAULT_EPS, Certifiable, ProvenPass, as_eps
 from ..proof.devices import converted
 from ..proof.inference import strict_inference
@@ -50,7 +51,7 @@ def measure(
     """Give what `evaluate` does, with intervals that count the images' groups, and each class's `recall`."""
     if not len(images):
         raise InputError("There are no images to evaluate")
-    check_top_k(top_k, model.num_classes)
+    check_top_k(top_k, class_count(model))
     size, tally = tuple(images.images.shape[1:]), Tally([as_eps(eps)], images.classes, top_k)
     maps = (map_between(tuple(original), size) for original in sizes or repeat(size))
     groups = repeat(None) if images.groups is None else iter(images.groups.tolist())
@@ -96,7 +97,7 @@ def predictions(model: Certifiable, images: ImageSet) -> Iterator[tuple[Tensor, 
 
 def batch_size_for(model: Certifiable, sides: Sequence[int]) -> int:
     """Each image takes memory for its pixels, and for its margin against every class."""
-    return max(1, _VALUES_PER_BATCH // max(math.prod(sides), model.num_classes))
+    return max(1, _VALUES_PER_BATCH // max(math.prod(sides), class_count(model)))
 
 
 def _batches(model: Certifiable, images: ImageSet) -> Iterator[tuple[Tensor, Tensor]]:

@@ -11,6 +11,7 @@ from timm.models._hub import download_from_hf
 
 from ..errors import InputError
 from ..models.identity import identity_of
+from ..models.loading import class_count
 from ..proof import Certifiable
 from .figures import radius_text, share_text
 from .novelty import NoveltyCheck
@@ -53,7 +54,7 @@ class Coverage(Rule):
     """Of the lists, on the held-out images."""
 
     def is_for(self, model: Certifiable) -> bool:
-        return super().is_for(model) and len(self.gaps) == len(self.group_counts) == model.num_classes
+        return super().is_for(model) and len(self.gaps) == len(self.group_counts) == class_count(model)
 
 
 class Rules(NamedTuple):

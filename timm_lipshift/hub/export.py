@@ -23,6 +23,7 @@ from ..errors import InputError
 from ..models import CertifiedModel, class_names, weights_digest
 from ..models.builder import MODEL_FORMAT, default_cfg, fit_pretrained_cfg
 from ..models.identity import architecture_of, as_loaded, source_of
+from ..models.loading import class_count
 from ..models.registry import empty_model, is_ours, is_users
 from ..models.value_range import as_value_range
 from ..proof import Certifiable
@@ -71,8 +72,8 @@ def export_model(
     """
     if not isinstance(model, CertifiedModel) or not (architecture := architecture_of(model)):
         raise InputError(f"timm cannot build a {type(model).__name__} again. {_ALTERNATIVE}")
-    if classes is not None and len(classes) != model.num_classes:
-        raise InputError(f"The model has {model.num_classes} classes, but {len(classes)} names were given")
+    if classes is not None and len(classes) != class_count(model):
+        raise InputError(f"The model has {class_count(model)} classes, but {len(classes)} names were given")
     folder = Path(folder)
     _require_replaceable(folder, architecture)
     classes, seen = _lasting_names(model) if classes is None else classes, seen or seen_by(model)

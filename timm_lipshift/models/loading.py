@@ -51,13 +51,18 @@ def timm_name(source: str | Path) -> str:
     )
 
 
+def class_count(model: Certifiable) -> int:
+    """Count the classes that a label can name. One logit tells two apart."""
+    return 2 if model.num_classes == 1 else model.num_classes
+
+
 def class_names(model: Certifiable) -> tuple[str, ...]:
     """Give the names that the model was trained with, else its class numbers."""
     cfg = getattr(model, "pretrained_cfg", {})
     names = cfg.get("label_names")
     if isinstance(names, dict):
         names = [names.get(str(index), index) for index in range(len(names))]
-    count = 2 if model.num_classes == 1 else model.num_classes  # one logit tells two classes apart
+    count = class_count(model)
     return tuple(map(str, names if names and len(names) == count else range(count)))
 
 
