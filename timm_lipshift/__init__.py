@@ -6,7 +6,7 @@ from .models import CertifiedModel, LipShiFT, LipShiFTv2
 from .networks import CertifiableNetwork, certifiable, check_rule, register_rule
 from .proof import Certifiable, LayerBound
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "Certifiable",
