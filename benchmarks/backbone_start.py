@@ -14,7 +14,7 @@ from timm_lipshift.data import load_splits
 from timm_lipshift.hub import export_model
 from timm_lipshift.models import CertifiedModel, class_names, open_model
 from timm_lipshift.models.placement import compact_inside
-from timm_lipshift.training.finetune import separate_means_from_biases
+from timm_lipshift.training.starting import separate_means_from_biases
 
 
 def main() -> None:

@@ -8,7 +8,6 @@ import torch
 
 from timm_lipshift.data import load_splits
 from timm_lipshift.models import open_model
-from timm_lipshift.models.shipped import SHIPPED
 from timm_lipshift.proof import DEFAULT_EPS
 
 
@@ -19,9 +18,7 @@ def main() -> None:
     args = parser.parse_args()
     test, radii = load_splits(args.data).test, torch.linspace(0, 1.25, 126)
     figure, axes = plt.subplots(figsize=(6.4, 3.6), layout="constrained")
-    for name in (
-        name for name, shipped in SHIPPED.items() if shipped.dataset == "cifar10" and not shipped.same_as
-    ):
+    for name in ("lipshiftv2_nano.cifar10", "lipshift_t.cifar10"):
         label, radius, _ = open_model(name).certify(test.images)
         verified = (label == test.labels) & (radius > radii[:, None])
         axes.plot(radii, 100 * verified.double().mean(1), label=name)

@@ -72,7 +72,7 @@ def test_training_in_another_thread_does_not_reach_the_certificate(model, x, exa
 
 
 def test_a_step_while_the_weights_are_copied_does_not_mix_two_models(model, x):
-    with paused(lambda: model.certify(x), cache, "audit") as result:
+    with paused(lambda: model.certify(x), cache, "require_provable") as result:
         model.stem.pixels.std *= 2
         for weight in model.parameters():
             weight.data *= 1.5
@@ -80,7 +80,7 @@ def test_a_step_while_the_weights_are_copied_does_not_mix_two_models(model, x):
 
 
 def test_weights_that_never_hold_still_get_a_warning(model, x, monkeypatch):
-    monkeypatch.setattr(cache, "audit", lambda *_: model.head.fc.bias.data.add_(1))
+    monkeypatch.setattr(cache, "require_provable", lambda *_: model.head.fc.bias.data.add_(1))
     with pytest.warns(UserWarning, match="kept changing"):
         model.certify(x)
 

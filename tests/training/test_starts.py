@@ -9,7 +9,7 @@ from lipshift_cli import main
 from timm_lipshift.audit.metrics import predict
 from timm_lipshift.data import ImageSet, Splits, load_splits
 from timm_lipshift.models import open_model
-from timm_lipshift.training import defaults, load_config, trying
+from timm_lipshift.training import defaults, load_config, selection
 from timm_lipshift.training.false_alarms import limit_false_alarms
 from timm_lipshift.training.plan import Plan, read_splits
 from timm_lipshift.training.request import request_for
@@ -29,7 +29,7 @@ def marked(count, side, every):
 
 def test_rare_small_marks_are_found_at_the_files_size_with_few_false_alarms(tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(defaults._LONGEST_SIDE, "cpu", 40)
-    monkeypatch.setattr(trying, "_START_IMAGES", 2000)
+    monkeypatch.setattr(selection, "_START_IMAGES", 2000)
     images, labels = marked(600, 56, 6)
     np.savez(tmp_path / "train.npz", image=images[:300], label=labels[:300])
     np.savez(tmp_path / "test.npz", image=images[300:], label=labels[300:])
@@ -49,17 +49,17 @@ def test_rare_small_marks_are_found_at_the_files_size_with_few_false_alarms(tmp_
 @pytest.mark.parametrize(
     ("aucs", "has_usual_class", "expected"),
     [
-        ((0.9, 0.8, 0.92), False, trying.SCRATCH),
-        ((0.9, 0.8, 0.94), False, trying.DETAILS),
-        ((0.7, 0.6, 0.68), False, trying.SCRATCH),
-        ((0.7, 0.6, 0.68), True, trying.DETAILS),
-        ((0.7, 0.6, 0.6), True, trying.SCRATCH),
-        ((0.99, 0.9, 0.99), True, trying.SCRATCH),
+        ((0.9, 0.8, 0.92), False, selection.SCRATCH),
+        ((0.9, 0.8, 0.94), False, selection.DETAILS),
+        ((0.7, 0.6, 0.68), False, selection.SCRATCH),
+        ((0.7, 0.6, 0.68), True, selection.DETAILS),
+        ((0.7, 0.6, 0.6), True, selection.SCRATCH),
+        ((0.99, 0.9, 0.99), True, selection.SCRATCH),
     ],
 )
 def test_small_details_must_earn_their_small_radii(aucs, has_usual_class, expected):
-    scores = {trying.BACKBONE_START: 0.4, trying.SCRATCH: 0.5, trying.DETAILS: 0.6}
-    assert trying.winner(scores, dict(zip(scores, aucs, strict=True)), has_usual_class) == expected
+    scores = {selection.BACKBONE_START: 0.4, selection.SCRATCH: 0.5, selection.DETAILS: 0.6}
+    assert selection.winner(scores, dict(zip(scores, aucs, strict=True)), has_usual_class) == expected
 
 
 def test_marks_that_point_up_or_down_are_not_turned_over(tmp_path):
@@ -73,7 +73,7 @@ def test_marks_that_point_up_or_down_are_not_turned_over(tmp_path):
     )
     plan = defaults._for_details(Plan(request, World(), read_splits(request.config.data)), (40, 40))
     assert plan.config.data.vertical_flip
-    chosen = trying.best_of({trying.DETAILS: plan}).config.data
+    chosen = selection.best_of({selection.DETAILS: plan}).config.data
     assert chosen.flip and not chosen.vertical_flip
 
 
@@ -82,8 +82,8 @@ def test_classes_that_differ_only_in_place_train_from_scratch(tmp_path):
     images[::2, 16:32, 12:24] += 12
     images[1::2, 16:32, 24:36] += 12
     plan = planned(tmp_path, images, labels, "epochs=5")
-    assert plan.source is None and plan.config.model.patch_size == 6 and not plan.config.data.flip
-    assert [line.split(",")[0].strip() for line in plan.notes if "(chosen)" in line] == [trying.SCRATCH]
+    assert plan.pretrained is None and plan.config.model.patch_size == 6 and not plan.config.data.flip
+    assert [line.split(",")[0].strip() for line in plan.notes if "(chosen)" in line] == [selection.SCRATCH]
 
 
 @pytest.mark.parametrize(

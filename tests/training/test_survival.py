@@ -19,7 +19,7 @@ from tiny_runs import assert_same_bits, before_step, in_processes, losses, resul
 from lipshift_cli import main
 from timm_lipshift import InputError
 from timm_lipshift.data import load_splits
-from timm_lipshift.training import checkpoint, finetune
+from timm_lipshift.training import checkpoint, starting
 from timm_lipshift.training.loop import Trainer
 from timm_lipshift.utils import atomic
 
@@ -165,10 +165,10 @@ def test_a_finished_run_keeps_the_export_that_another_release_wrote(tmp_path, mo
     shape = "model.embed_dim=32 model.depths=[2,2] model.compact_widths=[8,16] model.compact_depths=[1,1]"
     command = ["train", "--config", "lipshift_compact", "--data", "digits", "--output", str(tmp_path)]
     command += [*shape.split(), "max_steps=1"]
-    empty_model = finetune.empty_model
+    empty_model = starting.empty_model
     with monkeypatch.context() as patch:
         patch.setattr(
-            finetune, "empty_model", lambda name, **more: empty_model(name, **more | {"skip_gains": False})
+            starting, "empty_model", lambda name, **more: empty_model(name, **more | {"skip_gains": False})
         )
         assert main(command) == 0
     assert not any("skip_gain" in key for key in weights(tmp_path))

@@ -19,7 +19,7 @@ from timm_lipshift.data import load_splits
 from timm_lipshift.data.batches import augmented
 from timm_lipshift.errors import DivergenceError
 from timm_lipshift.models.registry import is_architecture
-from timm_lipshift.training import checkpoint, finetune, load_config, runtime, shipped_configs, train
+from timm_lipshift.training import checkpoint, load_config, runtime, shipped_configs, starting, train
 from timm_lipshift.training.loop import Trainer
 from timm_lipshift.training.run import prepare
 
@@ -117,7 +117,7 @@ def test_every_shipped_recipe_starts(name, generated, trained, tmp_path):
         else:
             overrides += [f"model.name={trained}"]
     else:
-        finetune.create(config.model, load_splits("digits").train, None, "meta")
+        starting.create(config.model, load_splits("digits").train, None, "meta")
         if config.model.form == "compact":
             overrides += [*SMALL_DENSE, "model.compact_widths=[8,16]", "model.compact_depths=[1,1]"]
         else:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import sys
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
 from pathlib import Path
@@ -113,11 +114,13 @@ class Certification:
         with tqdm(total=len(self.inputs), desc="Certifying", unit="image", delay=2, leave=False) as bar:
             for batch, pixels in self.inputs.batches(count):
                 proven = self.model.proven_pass(pixels, exact=True)
-                wide = [None] * len(batch)
+                k_radii = [None] * len(batch)
                 if self.top_k:
                     truth = torch.tensor([item.true_label for item in batch])
-                    wide = top_k_radii(proven, truth, self.top_k).tolist()
-                images = list(map(self._record, batch, proven.label.tolist(), proven.radius.tolist(), wide))
+                    k_radii = top_k_radii(proven, truth, self.top_k).tolist()
+                images = list(
+                    map(self._record, batch, proven.label.tolist(), proven.radius.tolist(), k_radii)
+                )
                 for image in images:
                     self._tally.add_image(image, self.original_pixels)
                     self._digest.update(hashed_part(image))
@@ -221,5 +224,5 @@ def private_model(model: object) -> tuple[Certifiable, str]:
 
 def layer_shares(factors: Sequence[float]) -> list[float]:
     """Give each layer's share of how far the layers' bounds lie from 1, on a log scale."""
-    distances = [abs(math.log(factor)) for factor in factors]
+    distances = [abs(math.log(max(factor, sys.float_info.min))) for factor in factors]  # a bound can be 0
     return [distance / (sum(distances) or 1) for distance in distances]

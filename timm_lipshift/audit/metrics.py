@@ -57,8 +57,8 @@ def measure(
     groups = repeat(None) if images.groups is None else iter(images.groups.tolist())
     for pixels, labels in _batches(model, images):
         proven, truth = model.proven_pass(pixels), labels.cpu()
-        wide = top_k_radii(proven, truth, top_k) if top_k else proven.radius
-        columns = (column.tolist() for column in (truth, proven.label == truth, proven.radius, wide))
+        k_radii = top_k_radii(proven, truth, top_k) if top_k else proven.radius
+        columns = (column.tolist() for column in (truth, proven.label == truth, proven.radius, k_radii))
         for true_label, correct, *radii in zip(*columns, strict=True):
             image_map = next(maps)
             radius, top_k_radius = (counted_radius(one, image_map.original_radius(one)) for one in radii)

@@ -1,4 +1,4 @@
-"""Which rounding a radius allows for. `certify`'s `exact` decides, here and nowhere else.
+"""Which rounding a radius allows for. This is the one place that reads it off `certify`'s `exact`.
 
 | `exact` | The pass | The allowance |
 |---|---|---|

@@ -10,7 +10,7 @@ from ..proof import LayerBound, Size
 from ..proof.arguments import as_size
 from ..proof.cache import freeze
 from ..proof.chain import prove_steps
-from ..proof.integrity import audit
+from ..proof.integrity import require_provable
 
 INACTIVE = "at rest"
 """The method for a layer whose weights have no effect. Stored certificates hold these very words."""
@@ -31,7 +31,7 @@ class LipschitzLayer(nn.Module):
 
     def proven(self, name: str, size: Size) -> LayerBound:
         """Give `prove(size)` under the layer's name: audited, and remembered while the layer is unchanged."""
-        audit(self, name)
+        require_provable(self, name)
         return prove_steps(freeze([(name, self)]), size)[0]
 
     def frequency_work(self, size: Size) -> float:

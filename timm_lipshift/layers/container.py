@@ -9,7 +9,7 @@ from ..proof import LayerBound, provable
 from ..proof.arguments import as_size
 from ..proof.cache import freeze
 from ..proof.chain import prove_steps, total_bound
-from ..proof.integrity import IDENTITIES_AT_INFERENCE, audit
+from ..proof.integrity import IDENTITIES_AT_INFERENCE, require_provable
 from .base import LipschitzLayer
 
 Step = tuple[str, LipschitzLayer]
@@ -21,7 +21,7 @@ class LipschitzSequential(nn.Sequential):
 
     def layer_bounds(self, input_size: Sequence[int]) -> list[LayerBound]:
         """Prove each layer, on inputs of (channels, height, width)."""
-        audit(self, "")
+        require_provable(self, "")
         return prove_steps(freeze(list(steps_of(self, ""))), as_size(input_size))
 
     def lipschitz_constant(self, input_size: Sequence[int]) -> float:

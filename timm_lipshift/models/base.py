@@ -14,7 +14,7 @@ from ..layers import LipschitzSequential, NormalizedHead, fused
 from ..layers.container import Step, steps_of
 from ..proof import Certifiable, Size
 from ..proof.inference import without_cudnn
-from ..proof.integrity import audit, users_layers
+from ..proof.integrity import require_provable, users_layers
 from ..proof.view import ChainProof
 from ..shortcuts import FastView, narrow_trunk
 
@@ -112,7 +112,7 @@ class CertifiedModel(Certifiable):
 
     def trunk_steps(self) -> list[Step]:
         """List the named layers that run before the head, after checking that nothing else does."""
-        audit(self, "")
+        require_provable(self, "")
         if type(self.head) is not NormalizedHead:
             raise CertificationError(
                 f"Cannot certify 'head' ({type(self.head).__name__}): not a NormalizedHead"

@@ -18,7 +18,7 @@ from ..bounds import round_up
 from ..bounds.entrywise import curve_roundings
 from ..errors import CertificationError, InputError
 from ..layers import AvgPool, LayerBound, LipschitzLayer, NormalizedHead, NormalizedLinear
-from ..proof.integrity import attributes_of, audit, users_layers
+from ..proof.integrity import attributes_of, require_provable, users_layers
 from .graph import Constant, Opaque, call
 from .operations import COVERED
 from .state import PLAIN, held
@@ -95,7 +95,7 @@ def rule_for(target: Any) -> Rule | None:
 def is_intact(module: nn.Module) -> bool:
     """Say whether a layer computes what its `prove` describes. Hooks on the layer itself run outside that."""
     try:
-        audit(_rebuilt(module, Tensor, lambda tensor: tensor), "")
+        require_provable(_rebuilt(module, Tensor, lambda tensor: tensor), "")
     except CertificationError:
         return False
     return "forward" not in attributes_of(module)
@@ -140,7 +140,7 @@ class ModuleCall(Opaque):
         """Note what may have changed since it was recorded: its classes' code, and a user's bound."""
         code = tuple(type(part).forward for part in self.template.modules())
         if self.rule is None:
-            audit(self.module(weights), self.path)
+            require_provable(self.module(weights), self.path)
         return replace(self, code=code, stated=self.bound(weights, size) if self.authors else None)
 
     def __repr__(self) -> str:

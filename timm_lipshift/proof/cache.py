@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from ..bounds.arithmetic import flushes_subnormals
 from ..errors import CertificationError
-from .integrity import attributes_of, audit, classes_are_intact, contents, is_built_in
+from .integrity import attributes_of, classes_are_intact, contents, is_built_in, require_provable
 
 Result = TypeVar("Result")
 Place = tuple[str, str]
@@ -36,7 +36,7 @@ class Frozen:
     def __init__(self, name: str, layer: nn.Module) -> None:
         with private_arithmetic():
             self.module: Any = copy_of(layer, Tensor.clone, _stand_ins(name, layer))
-        audit(self.module, name)
+        require_provable(self.module, name)
         self.settings, self.tensors = _state(self.module)
         self.built_in = all(map(is_built_in, self.module.modules()))
         self.can_be_kept = self.built_in and _OPAQUE not in self.settings.values()
@@ -53,7 +53,7 @@ class Frozen:
             self.module.eval()
         for part in self.module.modules():
             part.training = False
-        audit(self.module, name)
+        require_provable(self.module, name)
 
     def matches(self, layer: nn.Module) -> bool:
         settings, tensors = _state(layer)

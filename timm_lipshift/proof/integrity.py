@@ -68,7 +68,7 @@ def classes_are_intact() -> bool:
     )
 
 
-def audit(module: nn.Module, name: str) -> None:
+def require_provable(module: nn.Module, name: str) -> None:
     """Raise `CertificationError`, naming the culprit, unless every part of a module is what it seems."""
     require_no_global_hooks()
     cleared: set[type] = set()
@@ -117,7 +117,7 @@ def _objections(module: nn.Module) -> Iterator[str]:
         yield "it has a forward hook, which could change its output; remove the hook first"
     for key, value in attributes_of(module).items():
         overrides = callable(value) and hasattr(type(module), key)
-        if overrides or isinstance(value, nn.Module):  # an unregistered module would escape this audit
+        if overrides or isinstance(value, nn.Module):  # an unregistered module would escape this check
             yield f"its '{key}' was wrapped or replaced, as compiling and accelerate do; load a fresh copy"
         if not is_built_in(module) and any(isinstance(item, nn.Module) for item in contents(value)):
             yield f"its '{key}' holds unregistered modules; put them in a LipschitzSequential"

@@ -15,9 +15,9 @@ from ..data import EARLIER_CUT
 from ..errors import InputError
 from ..models.loading import tensors_digest
 from .config import TrainConfig
-from .finetune import Origin
 from .folder import CHECKPOINT, replacing
 from .runtime import Choices
+from .starting import Origin
 
 FORMAT = 1
 

@@ -1,4 +1,6 @@
-"""The settings of a run. Defaults are the paper's; `docs/training.md` explains each.
+"""The settings of a run. `docs/training.md` explains each.
+
+The defaults here are the paper's, apart from the model. A run without `--config` starts from a recipe.
 
 Files and overrides give every value as text, and a key's type says what that text means. YAML alone would
 guess from the spelling: `0100` as 64, `1:30` as 90, and a folder named `no` as false.

@@ -10,14 +10,14 @@ from ..data.readers.download import ARCHIVES
 from ..models import LipShiFT, LipShiFTv2
 from ..models.shipped import BACKBONE
 from ..utils.distributed import World
-from . import backbone, finetune
+from . import backbone, starting
 from .config import TrainConfig, flatten
-from .finetune import Source
 from .optimizer import fine_tuning_rates
 from .plan import Plan, read_splits
 from .request import DEFAULT_RECIPE, Request, asks_for_dense
 from .runtime import budget_kind
-from .trying import BACKBONE_START, DETAILS, SCRATCH, best_of
+from .selection import BACKBONE_START, DETAILS, SCRATCH, best_of
+from .starting import Pretrained
 
 _LONGEST_SIDE = {"cpu": 64, "cuda": 128}
 _IMAGES_TO_SEE = {"cpu": 500_000, "cuda": 5_000_000}
@@ -39,6 +39,7 @@ _DETAILS = {
     "model.name": DEFAULT_RECIPE,
     "model.widths": [16, 48, 96],
     "model.depths": [0, 1, 1],
+    "model.patch_size": 4,
     "model.shift_divisions": 8,
     "model.global_pool": "max",
     "model.filter_limit": 0.3,
@@ -60,9 +61,9 @@ _TAUGHT_FORWARD_FLOPS = {"cpu": 6e13, "cuda": 2e16}
 _TAUGHT_STEPS_A_PASS = 64
 
 
-def fit_to_data(request: Request, source: Source | None, world: World) -> Plan:
+def fit_to_data(request: Request, pretrained: Pretrained | None, world: World) -> Plan:
     data = request.config.data
-    if not source and data.source in NAMES:  # the recipes were tuned for these
+    if not pretrained and data.source in NAMES:  # the recipes were tuned for these
         plan = Plan(request, world, read_splits(data))
         return plan if data.source in ARCHIVES else best_of({SCRATCH: plan})  # photos keep their class
     labels, file_size = preview_training(
@@ -70,11 +71,11 @@ def fit_to_data(request: Request, source: Source | None, world: World) -> Plan:
     )
     share = round(_VALIDATION_IMAGES / len(labels), 2)
     request = request.choosing({"data.validation_fraction": min(max(share, 0.02), 0.1)})
-    trained_size = source.required_size if source else None
+    trained_size = pretrained.required_size if pretrained else None
     splits = read_splits(request.config.data, trained_size, _LONGEST_SIDE[budget_kind()])
-    plan = _balanced(_reading(Plan(request, world, splits, source), splits))
-    if source:
-        return best_of({source.name: _with_schedule(_fine_tuning(plan, source))})
+    plan = _balanced(_reading(Plan(request, world, splits, pretrained), splits))
+    if pretrained:
+        return best_of({pretrained.name: _with_schedule(_fine_tuning(plan, pretrained))})
     shape = splits.train.images.shape
     if shape[1:] == (3, 32, 32) and shape[0] >= 2 * _MANY_IMAGES:  # like CIFAR
         return best_of({SCRATCH: plan})
@@ -111,9 +112,9 @@ def _from_backbone(plan: Plan) -> Plan:
         f"--model {DEFAULT_RECIPE} starts from scratch."
     )
     plan = plan.choosing({"model.name": BACKBONE}, note)
-    source = finetune.open_source(plan.config.model)
-    assert source
-    return _fine_tuning(replace(plan, source=source), source)
+    pretrained = starting.open_pretrained(plan.config.model)
+    assert pretrained
+    return _fine_tuning(replace(plan, pretrained=pretrained), pretrained)
 
 
 def _for_details(plan: Plan, file_size: Sequence[int]) -> Plan:
@@ -149,32 +150,34 @@ def _from_scratch(plan: Plan) -> Plan:
     # The backbone's stem is too narrow for larger patches.
     if not isinstance(plan.empty_model, LipShiFTv2) or plan.config.model.name == backbone.ARCHITECTURE:
         return plan
+    if plan.config.model.global_pool == "max":  # which needs a map to choose from
+        return plan
     # A mean over a map throws signal away, so leave one of 1x1.
     merges = len(plan.empty_model.stages) - 1
     return plan.choosing({"model.patch_size": math.ceil(max(train.images.shape[2:]) / 2**merges)})
 
 
-def _fine_tuning(plan: Plan, source: Source) -> Plan:
+def _fine_tuning(plan: Plan, pretrained: Pretrained) -> Plan:
     """Take smaller steps, of a kind that these weights can take."""
-    if source.compact and not asks_for_dense(_given(plan.request)):
+    if pretrained.compact and not asks_for_dense(_given(plan.request)):
         plan = plan.choosing({"model.form": "compact"})
     config, values = plan.config, dict[str, Any]()
-    if config.optimizer.name == "adamw" or not source.is_orthogonal(config.model):
+    if config.optimizer.name == "adamw" or not pretrained.is_orthogonal(config.model):
         values |= {"optimizer.name": "adamw", "estimate.vectors": 4}
-    if isinstance(trained := source.in_form(config.model), LipShiFT):
+    if isinstance(trained := pretrained.in_form(config.model), LipShiFT):
         values |= {"model.drop_rate": 0, "model.drop_path_rate": 0, "estimate.vectors": 4}
     rates = fine_tuning_rates(values.get("optimizer.name", "orthogonal"), trained)
     return plan.choosing(values | flatten(rates, "optimizer."))
 
 
 def _with_schedule(plan: Plan) -> Plan:
-    train, source, kind = plan.splits.train, plan.source, budget_kind()
+    train, pretrained, kind = plan.splits.train, plan.pretrained, budget_kind()
     # The backbone's wide matrices make a step cost the same for any small batch.
-    steps = _STEPS_AN_EPOCH / (2 if source and backbone.is_backbone(source.model) else 1)
+    steps = _STEPS_AN_EPOCH / (2 if pretrained and backbone.is_backbone(pretrained.model) else 1)
     largest = _LARGEST_BATCH[kind if len(train) >= _MANY_IMAGES else "cpu"]
     wanted = min(max(_IMAGES_TO_SEE[kind] / len(train), _EPOCHS[0]), _EPOCHS[1])
     affordable = _FORWARD_FLOPS[kind] / (plan.forward_flops * len(train))
-    epochs = max(round(min(wanted, affordable) * (_FINE_TUNING_SHARE if source else 1)), 1)
+    epochs = max(round(min(wanted, affordable) * (_FINE_TUNING_SHARE if pretrained else 1)), 1)
     plan = plan.choosing({"batch_size": _batch_size(plan, len(train) / steps, 16, largest), "epochs": epochs})
     config = plan.config
     return plan.choosing(

@@ -104,11 +104,11 @@ class Trainer:
                 progress.step += 1
                 bar.update()
                 if progress.step % between_validations == 0 or progress.step == total:
-                    self._checkpoint(ends_epoch=True)
+                    self._checkpoint(validates=True)
                 # A signal may reach one process only, and their clocks differ.
                 signal, due = self.world.highest(stop.signal, self._save_is_due())
                 if (signal or due) and self._saved_step != progress.step:
-                    self._checkpoint(ends_epoch=False)
+                    self._checkpoint(validates=False)
                 if signal:
                     raise Stopped(signal)
         if stop.signal:
@@ -150,9 +150,9 @@ class Trainer:
         choices, world, objective = self.progress.choices, self.world, self.objective
         device = self.accelerator.device.type
         if choices["compile"]:
-            trial = self._parts(self.batches.draw(0))[0][0]
+            sample = self._parts(self.batches.draw(0))[0][0]
             with self._whole_batch.applied():
-                compiled = runtime.compiled_or_eager(objective.model, trial, self.accelerator)
+                compiled = runtime.compiled_or_eager(objective.model, sample, self.accelerator)
             choices["compile"] = all(world.gather(compiled is not None))
             if compiled and choices["compile"]:
                 objective.features = compiled
@@ -198,12 +198,12 @@ class Trainer:
         interval = max(_SAVE_SECONDS, self._save_took / _SAVE_SHARE) if interval is None else interval
         return self.world.is_main and time.monotonic() - self._saved_at >= interval
 
-    def _checkpoint(self, ends_epoch: bool) -> None:
+    def _checkpoint(self, validates: bool) -> None:
         progress, per_epoch = self.progress, self.batches.steps_per_epoch
         epoch = math.ceil(progress.step / per_epoch)
         loss_sum = float(self.accelerator.reduce(self._loss_sum, "mean"))
         progress.seconds += time.monotonic() - self._clock
-        progress.loss_sum = 0.0 if ends_epoch else loss_sum
+        progress.loss_sum = 0.0 if validates else loss_sum
         self._loss_sum.fill_(progress.loss_sum)
         with self.world.together():
             tensors = self.state.modules.state_dict().values()
@@ -213,14 +213,14 @@ class Trainer:
                     f"The checkpoint of step {self._saved_step:,} is kept. Start a new run with "
                     f"{lower_rates(self.config)}, or in runtime.precision=fp32"
                 )
-            if self.world.is_main and ends_epoch:
+            if self.world.is_main and validates:
                 validated = progress.history[-1]["epoch"] if progress.history else 0
-                self._end_epoch(epoch, loss_sum / (progress.step - validated * per_epoch))
+                self._validate_and_save(epoch, loss_sum / (progress.step - validated * per_epoch))
             elif self.world.is_main:
                 self.save()
         self._saved_step, self._clock = progress.step, time.monotonic()
 
-    def _end_epoch(self, epoch: int, loss: float) -> None:
+    def _validate_and_save(self, epoch: int, loss: float) -> None:
         config, progress = self.config, self.progress
         if progress.step == self.total_steps and config.data.false_alarms is not None:
             limit_false_alarms(self.model, self.plan.splits, config.data.false_alarms)
@@ -256,13 +256,13 @@ def _seed_dropout(seed: int, device: torch.device) -> None:
         torch.default_generator.manual_seed(seed)
 
 
-def eps_share(progress: float, ramp: float) -> float:
+def eps_share(done: float, ramp: float) -> float:
     """Rise from 0 to 1 over the first `ramp` of the run. At 2/3 this is the paper's `min(3t / 2T, 1)`."""
-    return min(progress / ramp, 1.0) if ramp else 1.0
+    return min(done / ramp, 1.0) if ramp else 1.0
 
 
-def lr_share(progress: float, config: OptimizerConfig) -> float:
-    """Stay at 1 for `hold`, then fall to `final_lr_share`. `progress` is the share of the run done."""
-    fallen = max(progress - config.hold, 0.0) / (1 - config.hold)
+def lr_share(done: float, config: OptimizerConfig) -> float:
+    """Stay at 1 for `hold`, then fall to `final_lr_share`. `done` is the share of the run that has passed."""
+    fallen = max(done - config.hold, 0.0) / (1 - config.hold)
     height = (1 + math.cos(math.pi * fallen)) / 2 if config.schedule == "cosine" else 1 - fallen
     return config.final_lr_share + (1 - config.final_lr_share) * height

@@ -10,11 +10,11 @@ from ..data import GeneratedSet, Splits, load_splits
 from ..models import CertifiedModel
 from ..teaching.labelling import PseudoLabels
 from ..utils.distributed import World
-from . import finetune, runtime
+from . import runtime, starting
 from .checkpoint import Progress
 from .config import DataConfig, TrainConfig
-from .finetune import Origin, Source
 from .request import Request
+from .starting import Origin, Pretrained
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,7 +22,7 @@ class Plan:
     request: Request
     world: World
     splits: Splits
-    source: Source | None = None
+    pretrained: Pretrained | None = None
     """The trained model that a new run starts from."""
     earlier: Progress | None = None
     """How far a resumed run had come. It needs neither its starting model nor its teacher."""
@@ -42,14 +42,14 @@ class Plan:
 
     @cached_property
     def origin(self) -> Origin | None:
-        if self.source:
-            return finetune.origin_of(self.source, self.splits.train, self.config.model)
+        if self.pretrained:
+            return starting.origin_of(self.pretrained, self.splits.train, self.config.model)
         return self.earlier.origin if self.earlier else None
 
     @cached_property
     def empty_model(self) -> CertifiedModel:
         """The model's shape, without weights."""
-        return finetune.create(self.config.model, self.splits.train, self.origin, "meta")
+        return starting.create(self.config.model, self.splits.train, self.origin, "meta")
 
     @cached_property
     def forward_flops(self) -> int:

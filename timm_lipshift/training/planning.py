@@ -5,7 +5,7 @@ from dataclasses import replace
 from ..data import GeneratedSet
 from ..teaching.labelling import Task, load_pseudo_labels, teach
 from ..utils.distributed import World
-from . import checkpoint, defaults, finetune, runtime
+from . import checkpoint, defaults, runtime, starting
 from .checkpoint import Progress
 from .config import DataConfig, TrainConfig, flatten, with_values
 from .folder import PSEUDO_LABELS, check_usable
@@ -31,16 +31,16 @@ def plan_for(request: Request, world: World) -> Plan:
 
 
 def _new_plan(request: Request, world: World) -> Plan:
-    config, source = request.config, finetune.open_source(request.config.model)
-    if source:
-        request = replace(request, config=_with_range(config, source.model.value_range))
+    config, pretrained = request.config, starting.open_pretrained(request.config.model)
+    if pretrained:
+        request = replace(request, config=_with_range(config, pretrained.model.value_range))
     if request.given is not None:
-        plan = defaults.fit_to_data(request, source, world)
+        plan = defaults.fit_to_data(request, pretrained, world)
     else:
-        if config.data.img_size and config.model.form == "dense" and not source:
+        if config.data.img_size and config.model.form == "dense" and not pretrained:
             check_before_reading(config, world.size)
-        splits = read_splits(request.config.data, source.required_size if source else None)
-        plan = Plan(request, world, splits, source)
+        splits = read_splits(request.config.data, pretrained.required_size if pretrained else None)
+        plan = Plan(request, world, splits, pretrained)
     plan = _with_extra_images(plan)
     notes = [f"{request.output} holds no checkpoint, so the run starts from the beginning."] * request.resume
     return replace(plan, notes=(*notes, *defaults.describe_choices(request.config, plan.config), *plan.notes))

@@ -19,7 +19,7 @@ from ..errors import InputError
 from ..hub import export_model, load_model
 from ..models import CertifiedModel, open_model, weights_digest
 from ..models.value_range import as_value_range
-from . import checkpoint, finetune, folder
+from . import checkpoint, folder, starting
 from .checkpoint import Progress
 from .loop import Trainer
 from .plan import Plan
@@ -80,7 +80,7 @@ def _finished_export(trainer: Trainer) -> CertifiedModel | None:
 
 def _export(trainer: Trainer, seen: Seen) -> CertifiedModel:
     plan, place = trainer.plan, trainer.plan.output / folder.EXPORT
-    model = finetune.exportable(trainer.model, plan.config.model, plan.splits.train, plan.origin)
+    model = starting.exportable(trainer.model, plan.config.model, plan.splits.train, plan.origin)
     with folder.writing(place):
         export_model(model, place, plan.splits.train.classes, seen=seen)
     del model  # a placed model is large
@@ -89,11 +89,11 @@ def _export(trainer: Trainer, seen: Seen) -> CertifiedModel:
 
 def save_seen(plan: Plan) -> None:
     """Record what the model sees beside the run's splits: its starting model's images, and a teacher's."""
-    source, taught = plan.source, plan.pseudo_labels.images if plan.pseudo_labels else None
-    seen = Seen(NO_FINGERPRINTS, whole=source is None)
-    if source and (inherited := seen_by(source.model)):
+    pretrained, taught = plan.pretrained, plan.pseudo_labels.images if plan.pseudo_labels else None
+    seen = Seen(NO_FINGERPRINTS, whole=pretrained is None)
+    if pretrained and (inherited := seen_by(pretrained.model)):
         # Under another range the same files give other pixels.
-        is_comparable = as_value_range(source.model.value_range) == as_value_range(
+        is_comparable = as_value_range(pretrained.model.value_range) == as_value_range(
             plan.config.data.value_range
         )
         seen = Seen(inherited.fingerprints, inherited.whole and is_comparable)

@@ -8,7 +8,7 @@ from torch.optim.swa_utils import AveragedModel
 
 from ..models import CertifiedModel
 from ..models.value_range import as_value_range
-from . import checkpoint, finetune, runtime
+from . import checkpoint, runtime, starting
 from .checkpoint import Progress
 from .losses import Objective
 from .optimizer import create_optimizer
@@ -31,7 +31,7 @@ class State:
 def start(plan: Plan) -> State:
     config, train = plan.config, plan.splits.train
     model = _model(plan)
-    finetune.initialize(model, plan.source, plan.origin, train, config)
+    starting.initialize(model, plan.pretrained, plan.origin, train, config)
     # Nodes may differ in their hardware, but must compute alike.
     choices = plan.world.gather(runtime.choose(config, plan.forward_flops * plan.images_to_see))[0]
     choices["threads"] = runtime.threads_of(config)
@@ -59,7 +59,7 @@ def _model(plan: Plan) -> CertifiedModel:
     """Give the model with random weights. The run's seed starts here."""
     config = plan.config
     torch.manual_seed(config.seed)
-    model = finetune.create(config.model, plan.splits.train, plan.origin)
+    model = starting.create(config.model, plan.splits.train, plan.origin)
     model.value_range = as_value_range(config.data.value_range)
-    finetune.check_exportable(model, config.model, plan.origin)
+    starting.check_exportable(model, config.model, plan.origin)
     return model

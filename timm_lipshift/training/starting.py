@@ -71,7 +71,7 @@ class Origin(TypedDict):
 
 
 @dataclass(frozen=True)
-class Source:
+class Pretrained:
     """A trained model, opened to be fine-tuned."""
 
     name: str
@@ -112,7 +112,7 @@ class Source:
         return json.loads(json.dumps({key: recorded[key] for key in sorted(accepted & recorded.keys())}))
 
 
-def open_source(config: ModelConfig) -> Source | None:
+def open_pretrained(config: ModelConfig) -> Pretrained | None:
     """Check the model's name and arguments, and open its weights if it names any."""
     name = config.name
     if is_architecture(name):
@@ -124,16 +124,16 @@ def open_source(config: ModelConfig) -> Source | None:
         nearest = get_close_matches(name, names, n=1)
         hint = f"Did you mean {nearest[0]}?" if nearest else f"Choose from {', '.join(names)}. {IMPORT_HINT}"
         raise InputError(f"{name!r} is not a model that can be trained here. {hint}")
-    source = Source(name, open_model(name))
-    _check_arguments_apply(config, type(source.model))
-    trained = source.arguments()
+    pretrained = Pretrained(name, open_model(name))
+    _check_arguments_apply(config, type(pretrained.model))
+    trained = pretrained.arguments()
     for key, value in config.arguments().items():
-        if key in source.model.shape_arguments and value != trained.get(key):
+        if key in pretrained.model.shape_arguments and value != trained.get(key):
             raise InputError(
                 f"model.{key} is {value!r}, but {name} was trained with {trained.get(key)!r}; "
                 f"set model.{key}=null"
             )
-    return source
+    return pretrained
 
 
 def _check_arguments_apply(config: ModelConfig, family: type) -> None:
@@ -143,16 +143,16 @@ def _check_arguments_apply(config: ModelConfig, family: type) -> None:
         raise InputError(f"The head of {config.name} cannot take the maximum; choose a lipshiftv2 model")
 
 
-def origin_of(source: Source, images: ImageSet, config: ModelConfig) -> Origin:
+def origin_of(pretrained: Pretrained, images: ImageSet, config: ModelConfig) -> Origin:
     origin = Origin(
-        source=source.name,
-        weights_sha256=source.digest,
-        architecture=cast(dict[str, Any], source.model.pretrained_cfg)["architecture"],
-        arguments=source.arguments(),
+        source=pretrained.name,
+        weights_sha256=pretrained.digest,
+        architecture=cast(dict[str, Any], pretrained.model.pretrained_cfg)["architecture"],
+        arguments=pretrained.arguments(),
         input_size=list(images.images.shape[1:]),
-        head="kept" if sorted(class_names(source.model)) == sorted(images.classes) else "new",
+        head="kept" if sorted(class_names(pretrained.model)) == sorted(images.classes) else "new",
     )
-    if isinstance(trained := source.in_form(config), CompactLipShiFT):
+    if isinstance(trained := pretrained.in_form(config), CompactLipShiFT):
         origin["compact"] = {"widths": list(trained.widths), "depths": list(trained.depths)}
     elif scales := weight_scales(trained):
         origin["scales"] = scales
@@ -200,11 +200,15 @@ def _fits_filter(config: ModelConfig, origin: Origin | None) -> bool:
 
 
 def initialize(
-    model: CertifiedModel, source: Source | None, origin: Origin | None, images: ImageSet, config: TrainConfig
+    model: CertifiedModel,
+    pretrained: Pretrained | None,
+    origin: Origin | None,
+    images: ImageSet,
+    config: TrainConfig,
 ) -> None:
     """Give a new run's model the weights that it starts from, and its filter."""
-    if source and origin:
-        _take_weights(model, source, origin, images, config)
+    if pretrained and origin:
+        _take_weights(model, pretrained, origin, images, config)
     if _fits_filter(config.model, origin):
         # A damped frequency must still be able to part two classes by the radius.
         limit = default_limit(*model.img_size) * max(config.eps / DEFAULT_EPS, 1)
@@ -252,17 +256,17 @@ def _at_most(default: Sequence[int], most: Sequence[int]) -> list[int]:
 
 
 def _take_weights(
-    model: CertifiedModel, source: Source, origin: Origin, images: ImageSet, config: TrainConfig
+    model: CertifiedModel, pretrained: Pretrained, origin: Origin, images: ImageSet, config: TrainConfig
 ) -> None:
-    if config.optimizer.name == "orthogonal" and not source.is_orthogonal(config.model):
+    if config.optimizer.name == "orthogonal" and not pretrained.is_orthogonal(config.model):
         raise InputError(
-            f"The weights of {source.name} are not orthogonal, and orthogonal steps would destroy them. "
+            f"The weights of {pretrained.name} are not orthogonal, and orthogonal steps would destroy them. "
             "Leave out --config, or set optimizer.name=adamw"
         )
     if "scales" in origin and runtime.precision_of(config) == "fp16":
         raise InputError(NO_FLOAT16)
-    weights, names = source.in_form(config.model).state_dict(), class_names(source.model)
-    if source.model.in_chans != model.in_chans:
+    weights, names = pretrained.in_form(config.model).state_dict(), class_names(pretrained.model)
+    if pretrained.model.in_chans != model.in_chans:
         weights = for_channels(weights, model.in_chans)
     for key, fresh in model.get_classifier().state_dict(prefix="head.fc.").items():
         kept = origin["head"] == "kept"
@@ -273,7 +277,7 @@ def _take_weights(
             torch.randperm(len(images))[: _PIXELS_FOR_MEANS // math.prod(model.img_size) + 1]
         ]
         separate_means_from_biases(model, sample / 255)
-    elif source.compact:
+    elif pretrained.compact:
         wake_spare_channels(model)
 
 

@@ -80,7 +80,7 @@ def _without(plan: Plan, harmful: Mapping[str, str]) -> Plan:
 
 
 def _images_to_judge_flips(plan: Plan) -> float:
-    least = _LEAST_FINE_TUNING_STEPS if plan.source else _LEAST_STEPS
+    least = _LEAST_FINE_TUNING_STEPS if plan.pretrained else _LEAST_STEPS
     if plan.config.model.global_pool == "max":  # only one position of each channel learns in a step
         least = _LEAST_MAXIMUM_STEPS
     steps = min(max(_SHARE * plan.images_to_see / plan.config.batch_size, least), _MOST_STEPS)
