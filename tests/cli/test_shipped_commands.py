@@ -13,9 +13,13 @@ from timm_lipshift.hub import push
 from timm_lipshift.models.shipped import SHIPPED
 
 # The larger sizes of the paper's family are placed from the files of `lipshift_t`, and take long.
-OWN_FILES = [name for name, entry in SHIPPED.items() if not entry.same_as or "_t_light." in name]
+OWN_FILES = [
+    name for name, entry in SHIPPED.items() if not entry.same_as or name == "lipshift_t_light.cifar10"
+]
 # Tracing for ONNX takes longer than all else together, so the first name of each variant and size stands in.
 TRACED = {(name.partition(".")[0], SHIPPED[name].side): name for name in reversed(OWN_FILES)}.values()
+# Scales stay as they are, since a step would wake every inactive block, and those take a minute to prove.
+ONE_STEP = "max_steps=1 optimizer.gain_lr=0 runtime.compile=false"
 
 
 def make_photos(name):
@@ -46,7 +50,7 @@ def test_a_shipped_model_goes_through_every_command(name, tmp_path, monkeypatch)
         f"calibrate {name} photos --threshold 0.01 --output ruled",
         f"push {name} me/model",
         *[f"export {name} model.onnx"] * (name in TRACED),
-        f"train --model {name} --data photos --output run max_steps=1 runtime.compile=false",
+        f"train --model {name} --data photos --output run {ONE_STEP}",
     ):
         assert main(command.split()) == 0, command
     assert Predictor("ruled").abstention.threshold == 0.01

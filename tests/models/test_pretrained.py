@@ -19,6 +19,7 @@ from timm_lipshift.models.widening import expand_core, with_unit_gain
 @pytest.fixture
 def core_and_full():
     common = {"img_size": 8, "num_classes": 4, "drop_rate": 0, "drop_path_rate": 0}
+    common |= {"skip_gains": False, "input_filter": False}  # as `lipshift_t.cifar10_v1` is built
     core = perturbed(
         timm.create_model("lipshift_t", embed_dim=8, depths=(0, 1, 1), shift_divisions=99, **common), 0.05
     )
@@ -98,7 +99,11 @@ def test_an_inactive_block_with_broken_weights_is_still_refused(core_and_full):
         ("lipshift_t.cifar10_v1", "lipshift_t", 0),
         ("lipshift_t.cifar10_v2", "lipshift_t.cifar10", 0),
         ("lipshift_t_light.cifar10_v2", "lipshift_t_light", 0),
+        ("lipshift_t.cifar10_v3", "lipshift_t", 0),
         ("lipshift_t.cifar100_v1", "lipshift_t.cifar100", 0),
+        ("lipshift_t.cifar100_v2", "lipshift_t.cifar100", 0),
+        ("lipshift_t.tiny_imagenet_v1", "lipshift_t.tiny_imagenet", 0),
+        ("lipshiftv2_photo.imagenet_subsets_v1", "lipshiftv2_photo", 0),
     ],
 )
 def test_a_certificate_outlives_the_replacement_of_its_weights(tmp_path, capsys, kept, named, status):
@@ -121,6 +126,16 @@ def test_the_shipped_files_fit_their_budget():
         and max(sizes) < 12e6
         and sorted(timm.list_pretrained("lipshift*")) == sorted(SHIPPED)
     )
+
+
+@pytest.mark.parametrize("family", ["lipshift", "lipshiftv2"])
+@pytest.mark.parametrize("has_options", [True, False])
+def test_own_weights_load_through_an_overlay_whatever_the_default_tag_holds(family, has_options):
+    off = {"input_filter": False} | ({"skip_gains": False} if family == "lipshift" else {})
+    source, x = small_model(family, 0.01, **({} if has_options else off)), torch.rand(2, 3, 8, 8)
+    overlay = {"state_dict": source.state_dict(), "num_classes": 4}
+    loaded = small_model(family, 0, pretrained=True, pretrained_cfg_overlay=overlay)
+    torch.testing.assert_close(loaded(x), source(x))
 
 
 def test_a_new_head_warns():

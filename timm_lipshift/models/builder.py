@@ -78,7 +78,8 @@ def build(
         raise InputError(f"This model was exported in format {version!r}; upgrade timm-lipshift to load it")
     tag, overlay = kwargs.get("pretrained_cfg"), kwargs.get("pretrained_cfg_overlay") or {}
     by_name = tag is None or isinstance(tag, str)
-    if pretrained and by_name and not any(overlay.get(key) for key in _WEIGHT_SOURCES):
+    has_own_weights = any(overlay.get(key) for key in _WEIGHT_SOURCES)
+    if pretrained and by_name and not has_own_weights:
         name = f"{variant}.{tag or default_tag(variant)}"
         if namespace := os.environ.get("LIPSHIFT_HUB_NAMESPACE"):
             own = {key: value for key, value in kwargs.items() if key != "pretrained_cfg"}
@@ -91,7 +92,7 @@ def build(
     if pretrained and not (cfg.has_weights or cfg.state_dict):
         raise _no_weights(variant, variant)
     shipped = SHIPPED.get(f"{variant}.{cfg.tag}") if by_name else None
-    if shipped:
+    if shipped and (tag or not has_own_weights):  # own weights may hold options that the default tag lacks
         shape = {key: value for key, value in shape.items() if key not in OPTIONS} | shipped.arguments
     kwargs = {**shape, "pretrained_filter_fn": partial(_loaded, expand), **kwargs}
     kwargs.setdefault("img_size", tuple(cfg.input_size[1:]))

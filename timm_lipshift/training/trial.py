@@ -18,6 +18,9 @@ from .validation import validate
 LARGEST_BATCH = 128
 _JUDGED, _MOST_LENT = (300, 1000), 0.25
 _CHANCE = 0.005
+# Fewer groups could hardly show harm at that chance, however great. Their images then count singly, since
+# a harmful flip ruins a run, and a missing one costs little.
+_LEAST_GROUPS = 20
 
 
 class Trial:
@@ -95,9 +98,9 @@ def mean_auc(logits: Tensor, labels: Tensor) -> float:
 def is_clearly_worse(right: Tensor, than: Tensor, judged: ImageSet) -> bool:
     """Compare two results of `Trial.right`, over all classes and in each. A group of images counts once."""
     labels, change = judged.labels, right.double() - than.double()
-    groups = (
-        torch.arange(len(labels)) if judged.groups is None else judged.groups.unique(return_inverse=True)[1]
-    )
+    groups = torch.arange(len(labels))
+    if judged.groups is not None and len(judged.groups.unique()) >= _LEAST_GROUPS:
+        groups = judged.groups.unique(return_inverse=True)[1]
     everywhere_and_by_class = (labels >= 0, *(labels == label for label in labels.unique()))
     sums = (groups[rows].bincount(change[rows]) for rows in everywhere_and_by_class)
     overall, *by_class = (_chance_of(int((each < 0).sum()), int((each > 0).sum())) for each in sums)
