@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import shutil
 from argparse import ArgumentParser
 from pathlib import Path
 
@@ -33,15 +34,21 @@ def commands(block):
 
 
 @pytest.fixture
-def workspace(tmp_path, monkeypatch, request):
+def workspace(tmp_path, monkeypatch):
     """The files that the pages take their reader to have."""
     monkeypatch.chdir(tmp_path)
     random = np.random.default_rng(0)
-    for index in range(600 if "own-images" in request.node.name else 24):  # a guarantee takes many
+    for index in range(24):
         folder = tmp_path / "photos" / ("ship", "truck")[index % 2]
         folder.mkdir(parents=True, exist_ok=True)
         picture = Image.fromarray(random.integers(128, size=(8, 8, 3), dtype=np.uint8) + 99 * (index % 2))
         picture.save(folder / f"{index}.png")
+    shutil.copytree("photos", "tiles")
+    rows = [
+        f"{path.relative_to('tiles')},{path.parent.name},p{index // 2},{'train' if index % 6 > 1 else 'test'}"
+        for index, path in enumerate(sorted(Path("tiles").glob("*/*")))
+    ]
+    Path("tiles.csv").write_text("\n".join(["file,label,part_id,split", *rows]))
     picture.resize((64, 64)).save("new-photo.jpg")
     (tmp_path / "edm").mkdir()
     np.savez("edm/part0.npz", image=np.zeros((1000, 8, 8, 1), np.uint8), label=np.arange(1000) % 10)
