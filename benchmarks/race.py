@@ -17,7 +17,7 @@ import matplotlib.pyplot as plt
 Point = dict[str, float]
 
 OURS = "lipshiftv2_pico (bound proven)"
-# The best of the settings that docs/benchmarks.md lists, by `peers.py --tune`.
+# The best of the settings that `peers.py --tune` tries.
 PEERS = {
     "deel-torchlip (bound assumed)": "torchlip --width 16 --lr 2e-2 --temperature 0.5 --eps-multiple 3",
     "orthogonium (bound assumed)": "orthogonium-staged --width 16 --lr 1e-2 --temperature 1 --eps-multiple 4",

@@ -73,18 +73,27 @@ def training(args: argparse.Namespace) -> None:
     print(f"peak memory {peak_gigabytes():.2f} GB")
 
 
-def kernel(args: argparse.Namespace) -> None:
-    """A recipe's steps with the C kernel, against the eager ones that every other machine takes."""
-
-    def stepper(uses_kernel: bool) -> Callable[[], object]:
-        trainer, steps = trainer_for(args, f"runtime.kernel={uses_kernel}"), count()
-        if trainer.progress.choices.get("kernel") != uses_kernel:
-            raise SystemExit("The kernel does not apply to this recipe on this machine")
+def compare_steps(args: argparse.Namespace, first: Trainer, second: Trainer) -> None:
+    def stepper(trainer: Trainer) -> Callable[[], object]:
+        steps = count()
         return lambda: trainer.step(next(steps))
 
-    fast, eager = alternating(stepper(True), stepper(False), rounds=args.rounds)
-    images = load_config(args.name, args.overrides).batch_size
-    print(f"{args.name}: {images / fast:.0f} against {images / eager:.0f} images/s, {eager / fast:.2f} x")
+    one, other = alternating(stepper(first), stepper(second), rounds=args.rounds)
+    images = first.config.batch_size
+    print(f"{args.name}: {images / one:.0f} against {images / other:.0f} images/s, {other / one:.2f} x")
+
+
+def kernel(args: argparse.Namespace) -> None:
+    """A recipe's steps with the C kernel, against the eager ones that every other machine takes."""
+    fast, eager = (trainer_for(args, f"runtime.kernel={value}") for value in (True, False))
+    if not fast.progress.choices.get("kernel") or eager.progress.choices.get("kernel"):
+        raise SystemExit("The kernel does not apply to this recipe on this machine")
+    compare_steps(args, fast, eager)
+
+
+def input_filter(args: argparse.Namespace) -> None:
+    """A recipe's steps with the fitted input filter, against those without one."""
+    compare_steps(args, *(trainer_for(args, f"model.input_filter={value}") for value in (True, False)))
 
 
 class Operations(TorchDispatchMode):
@@ -208,6 +217,7 @@ def main() -> None:
     measurements = {
         "training": training,
         "kernel": kernel,
+        "filter": input_filter,
         "operations": operations,
         "gpu": gpu,
         "proof": proof,
@@ -224,7 +234,7 @@ def main() -> None:
     parser.add_argument("--classes", type=int, default=10, help="for `proof` with random weights")
     parser.add_argument("--placed", action="store_true", help="for `proof`: place a random compact network")
     args = parser.parse_intermixed_args()
-    if args.measurement in ("training", "kernel"):
+    if args.measurement in ("training", "kernel", "filter"):
         keep_freed_memory()  # as `lipshift train` does
     measurements[args.measurement](args)
 
