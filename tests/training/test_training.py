@@ -184,6 +184,25 @@ def test_a_resumed_run_ends_with_the_same_bits_and_choices(tmp_path, monkeypatch
     torch.testing.assert_close(weights(tmp_path / "cut"), weights(tmp_path / "whole"), atol=0, rtol=0)
 
 
+@pytest.mark.parametrize(("asked", "taken"), [("auto", "fp32"), ("bf16", "bf16")])
+def test_auto_gives_up_a_precision_that_the_next_machine_lacks(tmp_path, monkeypatch, asked, taken):
+    step = Trainer.step
+
+    def interrupted(self, number):
+        if number == 8:
+            raise KeyboardInterrupt
+        return step(self, number)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
+        patch.setattr(Trainer, "step", interrupted)
+        assert run(tmp_path, f"runtime.precision={asked}") == 130
+    assert checkpoint.read_progress(tmp_path).choices["precision"] == "bf16"
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
+    assert main(["train", "--output", str(tmp_path), "--resume"]) == 0
+    assert checkpoint.read_progress(tmp_path).choices["precision"] == taken
+
+
 @pytest.mark.parametrize("fails", [False, True])
 def test_training_leaves_the_callers_process_as_it_was(tmp_path, monkeypatch, fails):
     def process():

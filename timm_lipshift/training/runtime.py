@@ -84,9 +84,16 @@ def best_precision(device: str) -> Precision:
     launched_with = os.environ.get("ACCELERATE_MIXED_PRECISION")
     if launched_with in ("bf16", "fp16"):
         return "bf16" if launched_with == "bf16" else "fp16"
+    return "bf16" if has_hardware_for("bf16", device) else "fp32"
+
+
+def has_hardware_for(precision: Precision, device: str) -> bool:
+    """torch emulates the others, which can take twenty times as long."""
+    if precision != "bf16":
+        return precision == "fp32" or device != "cpu"
     if device == "cuda":
-        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
-    return "bf16" if device == "cpu" and torch.cpu._is_avx512_bf16_supported() else "fp32"
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
 def launcher_notes(choices: Choices) -> Iterator[str]:

@@ -32,12 +32,9 @@ def start(plan: Plan) -> State:
     config, train = plan.config, plan.splits.train
     model = _model(plan)
     starting.initialize(model, plan.pretrained, plan.origin, train, config)
-    # Nodes may differ in their hardware, but must compute alike.
-    choices = plan.world.gather(runtime.choose(config, plan.forward_flops * plan.images_to_see))[0]
-    choices["threads"] = runtime.threads_of(config)
     progress = Progress(
         config.model_dump(),
-        choices,
+        _choices(plan),
         data_digest(plan.splits, plan.generated),
         data_outline=data_outline(train, plan.generated),
         origin=plan.origin,
@@ -50,9 +47,19 @@ def resume(plan: Plan, earlier: Progress) -> State:
     check_same_images(plan.splits, plan.generated, earlier, plan.output)
     choices = earlier.choices.copy()
     choices["device"] = plan.world.device.type
+    can_keep = all(plan.world.gather(runtime.has_hardware_for(choices["precision"], choices["device"])))
+    if plan.config.runtime.precision == "auto" and not can_keep:
+        choices = _choices(plan)
     state = State(plan, _model(plan), replace(earlier, choices=choices, history=earlier.history.copy()))
     checkpoint.restore(plan.output, state.modules, state.optimizer)
     return state
+
+
+def _choices(plan: Plan) -> runtime.Choices:
+    # Nodes may differ in their hardware, but must compute alike.
+    choices = plan.world.gather(runtime.choose(plan.config, plan.forward_flops * plan.images_to_see))[0]
+    choices["threads"] = runtime.threads_of(plan.config)
+    return choices
 
 
 def _model(plan: Plan) -> CertifiedModel:
