@@ -45,8 +45,9 @@ _OTHER_SIZES = ("t_light", "49m", "s", "b")
 SHIPPED = {
     shipped.name: shipped
     for shipped in (
-        Shipped("lipshiftv2_nano.cifar10"),
+        Shipped("lipshiftv2_nano.cifar10", arguments=_FILTER),
         Shipped("lipshiftv2_nano.cifar10_v1"),
+        Shipped("lipshiftv2_nano.cifar10_v2"),
         Shipped("lipshiftv2_nano.cifar100"),
         Shipped("lipshiftv2_nano.tiny_imagenet", side=64, arguments={"patch_size": 8}),
         Shipped("lipshiftv2_tiny.cifar10_extra"),
@@ -90,6 +91,7 @@ _REPLACED = {
     "0277ed6d557f50e48d29de8e5d4e81e7521aa7b6f539740ed795770f910af26a": "lipshift_t_light.cifar10_v2",
     "1478b2cf089c3e40818bcfcaca0b841b8bef19d2bb5173af2a5410e00ee12c1b": "lipshift_t_light.cifar10_v3",
     "40abf9fed7b03e4725d073546e48232d0ee0b90c4b0f0ca792c1afd22abec2a7": "lipshiftv2_nano.cifar10_v1",
+    "f0b20790fa6d1f8b652abe6052b81fc2f1f0fed01748b13fb1a77515cd7c4995": "lipshiftv2_nano.cifar10_v2",
     "81c36440d630f258cfe64b45aca89dd94c3be281470e36adf54ba6772e93e9b1": f"{BACKBONE}_v1",
 }
 

@@ -1,4 +1,4 @@
-# The third stage of the shipped lipshiftv2_nano.cifar10. It starts from the result of the first two.
+# The third stage of the shipped lipshiftv2_nano.cifar10_v2. It starts from the result of the first two.
 base: lipshiftv2_nano_cifar10
 model:
   name: lipshiftv2_nano.cifar10_v1

@@ -1,4 +1,4 @@
-# The shipped lipshiftv2_nano.cifar10. It continues from a run of lipshiftv2_nano_stage3, with a smaller radius.
+# The shipped lipshiftv2_nano.cifar10_v2. It continues from a run of lipshiftv2_nano_stage3, with a smaller radius.
 base: lipshiftv2_nano_stage3
 model:
   name: runs/lipshiftv2_nano_stage3
