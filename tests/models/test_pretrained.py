@@ -95,6 +95,7 @@ def test_an_inactive_block_with_broken_weights_is_still_refused(core_and_full):
     [
         ("lipshiftv2_nano.cifar10_v1", "lipshiftv2_nano.cifar10", 0),
         ("lipshiftv2_nano.cifar10_v1", "lipshiftv2_nano", 0),
+        ("lipshiftv2_nano.cifar10_v2", "lipshiftv2_nano.cifar10", 0),
         ("lipshiftv2_nano.cifar10_v1", "lipshiftv2_nano.cifar100", 1),
         ("lipshift_t.cifar10_v1", "lipshift_t", 0),
         ("lipshift_t.cifar10_v2", "lipshift_t.cifar10", 0),

@@ -53,10 +53,10 @@ SHIPPED = {
         Shipped("lipshiftv2_tiny.cifar10_extra"),
         Shipped(BACKBONE, side=64, arguments=_FILTER),
         Shipped(f"{BACKBONE}_v1", side=64),
-        Shipped("lipshift_t.cifar10", arguments=_SKIP_GAINS),
+        Shipped("lipshift_t.cifar10", arguments=_SKIP_GAINS | _FILTER),
         Shipped("lipshift_t.cifar10_v1"),
         Shipped("lipshift_t.cifar10_v2"),
-        Shipped("lipshift_t.cifar10_v3", same_as="lipshift_t.cifar10"),
+        Shipped("lipshift_t.cifar10_v3"),
         Shipped("lipshift_t.cifar100", arguments=_SKIP_GAINS),
         Shipped("lipshift_t.cifar100_v1"),
         Shipped("lipshift_t.cifar100_v2", same_as="lipshift_t.cifar100"),
@@ -66,9 +66,11 @@ SHIPPED = {
             shipped
             for size in _OTHER_SIZES
             for shipped in (
-                Shipped(f"lipshift_{size}.cifar10", arguments=_SKIP_GAINS, same_as="lipshift_t.cifar10"),
+                Shipped(
+                    f"lipshift_{size}.cifar10", arguments=_SKIP_GAINS | _FILTER, same_as="lipshift_t.cifar10"
+                ),
                 Shipped(f"lipshift_{size}.cifar10_v2", same_as="lipshift_t.cifar10_v2"),
-                Shipped(f"lipshift_{size}.cifar10_v3", same_as="lipshift_t.cifar10"),
+                Shipped(f"lipshift_{size}.cifar10_v3", same_as="lipshift_t.cifar10_v3"),
             )
         ),
     )

@@ -1,4 +1,4 @@
-# The shipped lipshift_t.cifar10. It starts from the result of lipshift_compact_cifar10.
+# The shipped lipshift_t.cifar10_v3. It starts from the result of lipshift_compact_cifar10.
 base: lipshift_compact_cifar10
 model:
   name: lipshift_t.cifar10_v2
