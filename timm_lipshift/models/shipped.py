@@ -57,9 +57,9 @@ SHIPPED = {
         Shipped("lipshift_t.cifar10_v1"),
         Shipped("lipshift_t.cifar10_v2"),
         Shipped("lipshift_t.cifar10_v3"),
-        Shipped("lipshift_t.cifar100", arguments=_SKIP_GAINS),
+        Shipped("lipshift_t.cifar100", arguments=_SKIP_GAINS | _FILTER),
         Shipped("lipshift_t.cifar100_v1"),
-        Shipped("lipshift_t.cifar100_v2", same_as="lipshift_t.cifar100"),
+        Shipped("lipshift_t.cifar100_v2"),
         Shipped("lipshift_t.tiny_imagenet", side=64, arguments=_SKIP_GAINS),
         Shipped("lipshift_t.tiny_imagenet_v1", side=64, same_as="lipshift_t.tiny_imagenet"),
         *(

@@ -1,4 +1,4 @@
-# The shipped lipshift_t.cifar100. It starts from the result of lipshift_compact_cifar100.
+# The shipped lipshift_t.cifar100_v2. It starts from the result of lipshift_compact_cifar100.
 base: lipshift_compact_cifar100
 model:
   name: lipshift_t.cifar100_v1
