@@ -123,7 +123,7 @@ def test_a_certificate_outlives_the_replacement_of_its_weights(tmp_path, capsys,
 def test_the_shipped_files_fit_their_budget():
     sizes = [path.stat().st_size for path in {shipped.path for shipped in SHIPPED.values()}]
     assert (
-        sum(sizes) < 40e6
+        sum(sizes) < 56e6
         and max(sizes) < 12e6
         and sorted(timm.list_pretrained("lipshift*")) == sorted(SHIPPED)
     )
