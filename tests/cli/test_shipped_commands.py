@@ -1,6 +1,7 @@
-"""Every shipped model goes through every command that takes a model."""
+"""Every shipped model, and each form of the replaced ones, goes through every command that takes a model."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,13 @@ from timm_lipshift.models.shipped import SHIPPED
 OWN_FILES = [
     name for name, entry in SHIPPED.items() if not entry.same_as or name == "lipshift_t_light.cifar10"
 ]
+# A replaced file of the same form as another takes the same paths, so the first of each form stands in.
+FORMS = {
+    (name.partition(".")[0], SHIPPED[name].side, *SHIPPED[name].arguments): name
+    for name in reversed(OWN_FILES)
+}.values()
+# The tests of the cards load and certify the replaced tags that are left out here.
+NAMES = [name for name in SHIPPED if name in FORMS or not re.search(r"_v\d+$", name)]
 # Tracing for ONNX takes longer than all else together, so the first name of each variant and size stands in.
 TRACED = {(name.partition(".")[0], SHIPPED[name].side): name for name in reversed(OWN_FILES)}.values()
 # Scales stay as they are, since a step would wake every inactive block, and those take a minute to prove.
@@ -29,7 +37,7 @@ def make_photos(name):
         Image.fromarray(image).save(folder / f"{index}.png")
 
 
-@pytest.mark.parametrize("name", SHIPPED)
+@pytest.mark.parametrize("name", NAMES)
 def test_a_shipped_model_goes_through_every_command(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     make_photos(name)
