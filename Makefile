@@ -9,15 +9,16 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv/installed
 	$(BIN)/lipshift demo
 
+# Files keep their order, since sorting them by their number of tests leaves the slowest for last.
 test: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 # The tests on the oldest version that pyproject.toml allows of each package. Some have no wheel after Python 3.11.
 test-floors: $(FLOORS)/installed
-	OMP_NUM_THREADS=1 $(FLOORS)/bin/python -m pytest -q --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(FLOORS)/bin/python -m pytest -q --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 # timm's own model tests, unmodified, from the source distribution of the installed version.
 test-timm: .venv/installed-dev

@@ -18,10 +18,7 @@ OWN_FILES = [
     name for name, entry in SHIPPED.items() if not entry.same_as or name == "lipshift_t_light.cifar10"
 ]
 # A replaced file of the same form as another takes the same paths, so the first of each form stands in.
-FORMS = {
-    (name.partition(".")[0], SHIPPED[name].side, *SHIPPED[name].arguments): name
-    for name in reversed(OWN_FILES)
-}.values()
+FORMS = {(name.partition(".")[0], *SHIPPED[name].arguments): name for name in reversed(OWN_FILES)}.values()
 # The tests of the cards load and certify the replaced tags that are left out here.
 NAMES = [name for name in SHIPPED if name in FORMS or not re.search(r"_v\d+$", name)]
 # Tracing for ONNX takes longer than all else together, so the first name of each variant and size stands in.
