@@ -5,6 +5,7 @@ import os
 import random
 import warnings
 from contextlib import nullcontext
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ import timm
 import torch
 from accelerate.state import AcceleratorState
 from safetensors.torch import load_file
+from tiny_runs import before_step
 
 from lipshift_cli import main
 from timm_lipshift.audit import evaluate
@@ -168,15 +170,8 @@ def test_mixed_precision_trains_in_bfloat16_and_certifies_in_float32(tmp_path, n
 @pytest.mark.parametrize("name", TINY)
 def test_a_resumed_run_ends_with_the_same_bits_and_choices(tmp_path, monkeypatch, name):
     assert run(tmp_path / "whole", name=name) == 0
-    step = Trainer.step
-
-    def interrupted(self, number):
-        if number == 8:
-            raise KeyboardInterrupt
-        return step(self, number)
-
     with monkeypatch.context() as patch:
-        patch.setattr(Trainer, "step", interrupted)
+        patch.setattr(Trainer, "step", before_step(8, Mock(side_effect=KeyboardInterrupt)))
         assert run(tmp_path / "cut", name=name) == 130
     assert checkpoint.read_progress(tmp_path / "cut").step == 6
     monkeypatch.setattr(runtime, "best_precision", lambda _: "fp16")
@@ -186,16 +181,9 @@ def test_a_resumed_run_ends_with_the_same_bits_and_choices(tmp_path, monkeypatch
 
 @pytest.mark.parametrize(("asked", "taken"), [("auto", "fp32"), ("bf16", "bf16")])
 def test_auto_gives_up_a_precision_that_the_next_machine_lacks(tmp_path, monkeypatch, asked, taken):
-    step = Trainer.step
-
-    def interrupted(self, number):
-        if number == 8:
-            raise KeyboardInterrupt
-        return step(self, number)
-
     with monkeypatch.context() as patch:
         patch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
-        patch.setattr(Trainer, "step", interrupted)
+        patch.setattr(Trainer, "step", before_step(8, Mock(side_effect=KeyboardInterrupt)))
         assert run(tmp_path, f"runtime.precision={asked}") == 130
     assert checkpoint.read_progress(tmp_path).choices["precision"] == "bf16"
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
