@@ -10,38 +10,31 @@ import subprocess
 import sys
 import tempfile
 import time
+from itertools import zip_longest
 from pathlib import Path
+from typing import Any
 
 import matplotlib.pyplot as plt
 
-Point = dict[str, float]
+Point = dict[str, Any]
 
-OURS = "lipshiftv2_pico (bound proven)"
+DEFAULT, TUNED = "our default (bound proven)", "lipshiftv2_one_epoch (bound proven)"
+# An epoch is 192 steps.
+DEFAULT_RUNS = ["--epochs 1", "--epochs 2 max_steps=240", "--epochs 2", "--epochs 4"]
 # The best of the settings that `peers.py --tune` tries.
 PEERS = {
     "deel-torchlip (bound assumed)": "torchlip --width 16 --lr 2e-2 --temperature 0.5 --eps-multiple 3",
     "orthogonium (bound assumed)": "orthogonium-staged --width 16 --lr 1e-2 --temperature 1 --eps-multiple 4",
 }
-OUR_EPOCHS = [1, 2, 4]
 
 
-def ours(data: str, epochs: int) -> Point:
+def ours(data: str, arguments: str) -> Point:
     with tempfile.TemporaryDirectory() as output:
         started = time.monotonic()
-        command = [
-            "-m",
-            "timm_lipshift",
-            "train",
-            "--data",
-            data,
-            "--output",
-            output,
-            "--epochs",
-            str(epochs),
-        ]
+        command = ["-m", "timm_lipshift", "train", "--data", data, "--output", output, *arguments.split()]
         subprocess.run([sys.executable, *command], check=True, stdout=sys.stderr)
         seconds, results = time.monotonic() - started, json.loads((Path(output) / "results.json").read_text())
-    return {"seconds": seconds, "epochs": epochs, "clean": results["clean"], "vra": results["vra"]}
+    return {"seconds": seconds, "arguments": arguments, "clean": results["clean"], "vra": results["vra"]}
 
 
 def peer(data: str, arguments: str, seconds: float) -> list[Point]:
@@ -74,10 +67,11 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=600, help="for each peer")
     parser.add_argument("--plot", type=Path, default=Path("docs/race.png"), help="numbers go beside it")
     args = parser.parse_args()
-    curves: dict[str, list[Point]] = {OURS: []}
-    for epochs, name in zip(OUR_EPOCHS, [*PEERS, None], strict=True):
-        curves[OURS].append(ours(args.data, epochs))
-        if name:
+    curves: dict[str, list[Point]] = {DEFAULT: [], TUNED: []}
+    for arguments, name in zip_longest(DEFAULT_RUNS, PEERS):
+        curves[DEFAULT].append(ours(args.data, arguments))
+        if name:  # the shortest run is timed beside each peer, since a machine's speed drifts
+            curves[TUNED].append(ours(args.data, "--config lipshiftv2_one_epoch"))
             curves[name] = peer(args.data, PEERS[name], args.seconds)
         args.plot.with_suffix(".json").write_text(json.dumps(curves, indent=1) + "\n")
     plot(curves, args.plot)
