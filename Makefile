@@ -4,16 +4,22 @@ FLOORS ?= build/floors
 # The install compiles nothing, and the tests start many interpreters.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-floors test-timm
+.PHONY: demo test mypy pytest test-floors test-timm
 
 demo: .venv/installed
 	$(BIN)/lipshift demo
 
-# Files keep their order, since sorting them by their number of tests leaves the slowest for last.
 test: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(MAKE) --no-print-directory --jobs 2 mypy pytest
+
+# It takes the time that the tests leave idle.
+mypy: .venv/installed-dev
+	nice $(BIN)/mypy
+
+# Files keep their order, since sorting them by their number of tests leaves the slowest for last.
+pytest: .venv/installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 # The tests on the oldest version that pyproject.toml allows of each package. Some have no wheel after Python 3.11.

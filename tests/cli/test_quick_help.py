@@ -48,7 +48,7 @@ def test_it_goes_on_to_run_the_command(capsys):
 
 
 def test_it_agrees_with_the_package():
-    assert len(shipped_names()) == 6 and set(shipped_names()) < set(shipped_configs())
+    assert len(shipped_names()) == 7 and set(shipped_names()) < set(shipped_configs())
     assert shipped_names("sweeps") == list(shipped_sweeps())
     args = parse(["generate", "--count", "1", "--output", "a.npz"])
     assert Generation(

@@ -11,7 +11,7 @@ from PIL import Image
 from lipshift_cli import main
 from timm_lipshift.audit import Predictor, adversarial, attack
 from timm_lipshift.hub import push
-from timm_lipshift.models.shipped import SHIPPED
+from timm_lipshift.models.shipped import SHIPPED, default_tag
 
 # The larger sizes of the paper's family are placed from the files of `lipshift_t`, and take long.
 OWN_FILES = [
@@ -21,8 +21,8 @@ OWN_FILES = [
 FORMS = {(name.partition(".")[0], *SHIPPED[name].arguments): name for name in reversed(OWN_FILES)}.values()
 # The tests of the cards load and certify the replaced tags that are left out here.
 NAMES = [name for name in SHIPPED if name in FORMS or not re.search(r"_v\d+$", name)]
-# Tracing for ONNX takes longer than all else together, so the first name of each variant and size stands in.
-TRACED = {(name.partition(".")[0], SHIPPED[name].side): name for name in reversed(OWN_FILES)}.values()
+# Tracing for ONNX takes longer than all else together, so only each variant's default is exported.
+TRACED = [name for name in OWN_FILES if name.endswith("." + default_tag(name.partition(".")[0]))]
 # Scales stay as they are, since a step would wake every inactive block, and those take a minute to prove.
 ONE_STEP = "max_steps=1 optimizer.gain_lr=0 runtime.compile=false"
 
