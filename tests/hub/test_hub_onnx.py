@@ -79,12 +79,13 @@ def run(file, pixels):
     ]
 
 
-def test_a_placed_model_with_many_classes_is_exported_narrow(tmp_path):
+def test_a_placed_model_with_many_classes_is_exported_narrow(tmp_path, caplog):
     model = place(trained_looking((16, 32), (1, 2), img_size=7), embed_dim=48, depths=(2, 4))
     model.reset_classifier(300)
     model.head.fc.bias.data.normal_()
     export_onnx(model, tmp_path / "model.onnx")  # which checks it against `certify`
     assert (tmp_path / "model.onnx").stat().st_size < sum(weight.nbytes for weight in model.parameters()) / 2
+    assert not caplog.text  # the exporter's remarks on itself
 
 
 @pytest.mark.parametrize("count", [1, 100])

@@ -8,7 +8,7 @@ import logging
 import math
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from typing import TYPE_CHECKING
 
@@ -220,11 +220,8 @@ def _require_grey_or_rgb(model: "Model") -> None:
 @contextmanager
 def _quiet_exporter() -> Iterator[None]:
     """The exporter's remarks are about its own insides. The check in onnxruntime is what counts."""
-    logger = logging.getLogger("torch.onnx")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logger.setLevel(level)
+    with ExitStack() as undo, warnings.catch_warnings(action="ignore"):
+        for logger in map(logging.getLogger, ("torch.onnx", "onnxscript")):
+            undo.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.ERROR)
+        yield
