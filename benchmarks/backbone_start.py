@@ -1,4 +1,4 @@
-"""Export the start of the backbone's training: lipshift_t.tiny_imagenet's weights, in lipshiftv2_photo.
+"""Export the start of the backbone's training: lipshift_t.tiny_imagenet_v2's weights, in lipshiftv2_photo.
 
 The two differ only in centring across channels, which training soon makes up for. The head keeps the rows of
 Tiny ImageNet's classes, and gains random ones for the data's other classes.
@@ -23,7 +23,7 @@ def main() -> None:
     parser.add_argument("folder")
     args = parser.parse_args()
     torch.manual_seed(0)
-    trained, images = open_model("lipshift_t.tiny_imagenet"), load_splits(args.data).train
+    trained, images = open_model("lipshift_t.tiny_imagenet_v2"), load_splits(args.data).train
     compact, sample = compact_inside(trained), images.images[torch.randperm(len(images))[:512]] / 255
     assert compact, "those weights are placed"
     separate_means_from_biases(compact, sample)

@@ -104,6 +104,7 @@ def test_an_inactive_block_with_broken_weights_is_still_refused(core_and_full):
         ("lipshift_t.cifar100_v1", "lipshift_t.cifar100", 0),
         ("lipshift_t.cifar100_v2", "lipshift_t.cifar100", 0),
         ("lipshift_t.tiny_imagenet_v1", "lipshift_t.tiny_imagenet", 0),
+        ("lipshift_t.tiny_imagenet_v2", "lipshift_t.tiny_imagenet", 0),
         ("lipshiftv2_photo.imagenet_subsets_v1", "lipshiftv2_photo", 0),
     ],
 )

@@ -60,8 +60,9 @@ SHIPPED = {
         Shipped("lipshift_t.cifar100", arguments=_SKIP_GAINS | _FILTER),
         Shipped("lipshift_t.cifar100_v1"),
         Shipped("lipshift_t.cifar100_v2"),
-        Shipped("lipshift_t.tiny_imagenet", side=64, arguments=_SKIP_GAINS),
-        Shipped("lipshift_t.tiny_imagenet_v1", side=64, same_as="lipshift_t.tiny_imagenet"),
+        Shipped("lipshift_t.tiny_imagenet", side=64, arguments=_SKIP_GAINS | _FILTER),
+        Shipped("lipshift_t.tiny_imagenet_v1", side=64, same_as="lipshift_t.tiny_imagenet_v2"),
+        Shipped("lipshift_t.tiny_imagenet_v2", side=64, arguments=_SKIP_GAINS),
         *(
             shipped
             for size in _OTHER_SIZES
@@ -90,6 +91,7 @@ _REPLACED = {
     "eebcbae07edea437885b4a60283ce8c63f2487b2f20a96e61c5914d44dfac5d6": "lipshift_t.cifar10_v2",
     "2807323b6f0892492ace59cd74445ba8f3872f8b2333109863081bc5d21d6afc": "lipshift_t.cifar10_v3",
     "80c2c2378caf3756bb662a12713844e8be64ccba492270200d04a8d0c63be68d": "lipshift_t.tiny_imagenet_v1",
+    "2fee07f5255d5578037e907507620800be7927c2ac2c3dc5b6b60a5a5eeb3af8": "lipshift_t.tiny_imagenet_v2",
     "0277ed6d557f50e48d29de8e5d4e81e7521aa7b6f539740ed795770f910af26a": "lipshift_t_light.cifar10_v2",
     "1478b2cf089c3e40818bcfcaca0b841b8bef19d2bb5173af2a5410e00ee12c1b": "lipshift_t_light.cifar10_v3",
     "40abf9fed7b03e4725d073546e48232d0ee0b90c4b0f0ca792c1afd22abec2a7": "lipshiftv2_nano.cifar10_v1",

@@ -1,4 +1,4 @@
-# The shipped lipshift_t.tiny_imagenet. It continues from a run of lipshift_t_tiny_imagenet.
+# The shipped lipshift_t.tiny_imagenet_v1 and _v2. It continues from a run of lipshift_t_tiny_imagenet.
 base: lipshift_t_tiny_imagenet
 model:
   name: runs/lipshift_t_tiny_imagenet
