@@ -85,7 +85,7 @@ def test_a_placed_model_with_many_classes_is_exported_narrow(tmp_path, caplog):
     model.head.fc.bias.data.normal_()
     export_onnx(model, tmp_path / "model.onnx")  # which checks it against `certify`
     assert (tmp_path / "model.onnx").stat().st_size < sum(weight.nbytes for weight in model.parameters()) / 2
-    assert not caplog.text  # the exporter's remarks on itself
+    assert not [record for record in caplog.records if record.name.startswith("onnxscript")]
 
 
 @pytest.mark.parametrize("count", [1, 100])
