@@ -1,4 +1,4 @@
-# The most VRA from one pass over CIFAR-10. Longer runs do better with lipshiftv2_pico's own settings.
+# Tuned for VRA after one pass over CIFAR-10. Longer runs do better with lipshiftv2_pico's own settings.
 base: lipshiftv2_pico
 model:
   filter_limit: 1.5
